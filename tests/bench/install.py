@@ -1,0 +1,88 @@
+"""Install the peers, and prepare codehamr's forms. What lasts goes to the user's cache folder, never the checkout."""
+
+import fcntl
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from . import ROOT, Failure
+from .programs import Codehamr, Codex, Pi
+from .report import progress
+
+PI, CODEX, NODE = "1.11.0", "0.177.4", "22.22.3"
+FORMS = ("script", "entry", "zipapp", "binary")
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "codehamr-bench")
+
+
+def run(*command):
+    if not shutil.which(command[0]):
+        raise Failure(f"{command[0]} is needed on PATH")
+    done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=False)
+    if done.returncode:
+        raise Failure(f"{' '.join(map(str, command))} failed:\n{done.stdout[-2000:]}")
+
+
+def cached(name, install, *arguments):
+    folder = CACHE / name
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with open(CACHE / "lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (folder / ".ready").exists():
+            progress(f"installing {folder}")
+            shutil.rmtree(folder, ignore_errors=True)
+            install(folder, *arguments)
+            (folder / ".ready").touch()
+    return folder
+
+
+def npm(folder, package):
+    run("npm", "install", "--ignore-scripts", "--prefix", folder, package)
+
+
+def conda(folder, package):
+    run(
+        "micromamba",
+        "create",
+        "-y",
+        "-r",
+        CACHE / "mamba",
+        "-p",
+        folder,
+        "--override-channels",
+        "-c",
+        "conda-forge",
+        package,
+    )
+
+
+def venv(folder, package):
+    run(sys.executable, "-m", "venv", folder)
+    run(folder / "bin/python", "-m", "pip", "install", package)
+
+
+def peers():
+    node = cached(f"node-{NODE}", conda, f"nodejs={NODE}") / "bin/node"
+    pi = cached(f"pi-{PI}", npm, f"@earendil-works/pi-coding-agent@{PI}")
+    return [Pi(node, pi), Codex(cached(f"codex-{CODEX}", npm, f"@openai/codex@{CODEX}"))]
+
+
+def form(name, scratch):
+    """One form of codehamr, copied into `scratch` so that edits and builds during a run don't reach it."""
+    source = ROOT / {"zipapp": "dist/codehamr.pyz", "binary": "dist/codehamr"}.get(name, "codehamr.py")
+    if not source.is_file():
+        raise Failure(f"the {name} form needs {source.relative_to(ROOT)}, which does not exist yet")
+    folder = scratch / name
+    folder.mkdir()
+    copy = shutil.copy(source, folder)
+    if name == "binary":
+        return Codehamr(name, [copy])
+    if name == "entry":
+        for needed in ("pyproject.toml", "README.md", "LICENSE"):
+            if (ROOT / needed).exists():
+                shutil.copy(ROOT / needed, folder)
+        venv(scratch / "venv", folder)
+        return Codehamr(name, [str(scratch / "venv/bin/codehamr")])
+    python = cached(f"python-{sys.version.split()[0]}", venv, "PyYAML") / "bin/python"
+    return Codehamr(name, [str(python), copy])

@@ -1,0 +1,106 @@
+"""The scripted server, with a clock and a token count. A token is four characters of the serialised request."""
+
+import json
+import random
+import time
+
+from server import ModelServer, Reply, frames, say
+
+MODEL = "local-30b"
+SUMMARY_TOKENS = 600
+WORDS = "the a of to in parser cache buffer socket thread index value error result module test line file path".split()
+
+
+def prose(size, seed=0):
+    """Exactly `size` characters in lines of words. Different seeds share no line."""
+    chance, text = random.Random(seed), []
+    for _ in range(size // 40 + 1):
+        text.append(f"{chance.getrandbits(32):08x} {' '.join(chance.choices(WORDS, k=16))}\n")
+    return "".join(text)[: size - 1] + "."
+
+
+def text_of(content):
+    return content if isinstance(content, str) else "".join(part.get("text", "") for part in content or [])
+
+
+def serialise_item(item):
+    if item.get("type") == "function_call":
+        return f"call:{item['name']}{item['arguments']}\n"
+    if item.get("type") == "function_call_output":
+        return f"tool:{text_of(item['output'])}\n"
+    return f"{item.get('role', item.get('type'))}:{text_of(item.get('content'))}\n"
+
+
+def serialise(request):
+    """Instructions, tool schemas as compact JSON, then each item's role and text."""
+    tools = json.dumps(request["tools"], separators=(",", ":"), ensure_ascii=False) if request.get("tools") else ""
+    return (request.get("instructions") or "") + tools + "".join(map(serialise_item, request["input"]))
+
+
+def last_output(request):
+    outputs = (item for item in reversed(request["input"]) if item.get("type") == "function_call_output")
+    return text_of(next(outputs, {}).get("output"))
+
+
+def is_warm_up(request):
+    return (request.get("max_output_tokens") or 17) <= 16
+
+
+class TimedServer(ModelServer):
+    """Plays a script and notes when each task request `arrived` and when its reply was `answered`.
+
+    A request without tools asks for a summary: it gets a fixed one, which never quotes the task, and takes no step.
+    """
+
+    def __init__(self):
+        super().__init__(strict=False)
+        self.pages["/v1/models"] = {"data": [{"id": MODEL}]}
+        self.script(say("ok"))
+
+    def script(self, *steps, observer=None):
+        """`observer` is called with every inference request and its serialised text."""
+        self.steps, self.observer = list(steps), observer
+        self.arrived, self.answered, self.last_request = [], [], None
+
+    def reply_to(self, hit):
+        now = time.perf_counter()
+        self.hits.clear()  # thousands of large requests would fill the memory
+        if hit.method != "POST" or not hit.path.endswith("/responses"):
+            return super().reply_to(hit)
+        request = json.loads(hit.body)
+        tokens = self.count(request)
+        if is_warm_up(request):
+            return Reply(self.events(say("ok"), tokens))
+        if not request.get("tools"):
+            return Reply(self.events(say(prose(SUMMARY_TOKENS * 4)), tokens))
+        step = self.steps[min(len(self.arrived), len(self.steps) - 1)]
+        self.last_request = request
+        self.arrived.append(now)
+        step = step(request) if callable(step) else step
+        return step if isinstance(step, Reply) else Reply(self.stamped(self.events(step, tokens)))
+
+    def count(self, request):
+        text = serialise(request)
+        if self.observer:
+            self.observer(request, text)
+        return len(text) // 4
+
+    def events(self, item, tokens):
+        size = len(serialise_item(item))
+        usage = {"input_tokens": tokens, "output_tokens": size // 4, "total_tokens": tokens + size // 4}
+        return [b"".join(frames(item, delta_size=max(24, size // 100), **usage))]
+
+    def stamped(self, pieces):
+        self.answered.append(time.perf_counter())  # before the single write: after it, the client may run first
+        yield from pieces
+
+    def gaps(self):
+        """Seconds from each reply to the next task request."""
+        return [asked - answered for answered, asked in zip(self.answered, self.arrived[1:])]
+
+
+def deltas(count, ending):
+    """The events of an answer in `count` deltas of five characters, or in one, that closes with `ending`."""
+    text = prose(count * 5 - len(ending)) + ending if count > 1 else ending
+    size = 5 if count > 1 else len(text)
+    return frames(say(text), delta_size=size, input_tokens=1000, output_tokens=count, total_tokens=1000 + count)
