@@ -4,25 +4,29 @@
 from __future__ import annotations
 
 import argparse
+import hashlib
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
 ROOT = Path(__file__).resolve().parent
-SOURCE, DIST, VENV = ROOT / "codehamr.py", ROOT / "dist", ROOT / ".venv"
+SOURCE, DIST, RELEASE = ROOT / "codehamr.py", ROOT / "dist", ROOT / "dist" / "release"
+VENV = Path(os.environ.get("CODEHAMR_VENV") or ROOT / ".venv").absolute()
 WINDOWS = os.name == "nt"
 PYTHON = VENV / ("Scripts/python.exe" if WINDOWS else "bin/python")
 BINARY = DIST / ("codehamr.exe" if WINDOWS else "codehamr")
+ZIPAPP = DIST / "codehamr.pyz"
 
 # The binary unpacks itself at every start, so what PyInstaller would add in vain costs time as well as space.
 UNUSED_MODULES = ["yaml._yaml", "bz2", "lzma", "decimal", "pickle", "csv", "tarfile", "readline", "statistics"]
+EAST_ASIAN_CODECS = [f"_codecs_{name}" for name in ("cn", "hk", "iso2022", "jp", "kr", "tw")]
 
 
 def call(*command: str | Path, cwd: Path = ROOT, **variables: str) -> None:
@@ -38,7 +42,13 @@ def become(*command: str | Path) -> NoReturn:
     if WINDOWS:  # it has no real exec; the console sends Ctrl+C to the child as well
         signal.signal(signal.SIGINT, lambda *_: None)
         sys.exit(subprocess.call(command))
-    os.execv(command[0], list(command))
+    os.execv(command[0], command)
+
+
+def ask(expression: str) -> str:
+    """The value of an expression about the program, which only the Python in .venv can import."""
+    script = f"import codehamr, platform; print({expression})"
+    return subprocess.check_output([PYTHON, "-c", script], cwd=ROOT, text=True).strip()
 
 
 def requirements(*groups: str) -> list[str]:
@@ -53,8 +63,12 @@ def pip(*arguments: str | Path) -> None:
 def prepare(*groups: str) -> None:
     """Makes .venv hold the program's dependencies and these groups from pyproject.toml."""
     record = VENV / "installed.txt"
-    if not (PYTHON.exists() and record.exists()):  # new, left half made, or its Python is gone
-        call(sys.executable, "-m", "venv", "--clear", VENV)
+    if not PYTHON.exists():
+        orphaned = (VENV / "pyvenv.cfg").exists()  # the Python that made it is gone
+        call(sys.executable, "-m", "venv", *(["--clear"] if orphaned else []), VENV)
+        record.touch()
+    elif not record.exists():  # left half made, or made by another tool
+        call(PYTHON, "-m", "ensurepip")
         record.touch()
     installed = record.read_text().splitlines()
     missing = [wanted for wanted in requirements("dependencies", *groups) if wanted not in installed]
@@ -103,50 +117,97 @@ def stamped(source: Path, releases_url: str) -> bytes:
     return content
 
 
-def zipapp(releases_url: str) -> None:
+def zipapp(releases_url: str = "") -> None:
     """write dist/codehamr.pyz, which runs on any Python from 3.9"""
     prepare("zipapp")
+    [pyyaml] = requirements("bundled")
+    fetched = VENV / "bundled" / pyyaml
+    if not fetched.exists():
+        pip("install", "--no-compile", "--target", fetched, pyyaml)
+    # Sources and licences only: the C extension and the wheel's records differ from one platform to the next.
+    contents = {f"yaml/{path.name}": path.read_bytes() for path in fetched.glob("yaml/*.py")}
+    contents["yaml/LICENSE"] = next(fetched.glob("*.dist-info/**/LICENSE")).read_bytes()
+    contents["LICENSE"] = (ROOT / "LICENSE").read_bytes()
+    contents[SOURCE.name] = stamped(SOURCE, releases_url)
     DIST.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
-        fetched, packed = Path(scratch, "fetched"), Path(scratch, "packed")
-        pip("install", "--no-compile", "--target", fetched, *requirements("bundled"))
-        # Sources and licences only: the C extension and the wheel's records differ from one platform to the next.
-        contents = {f"yaml/{path.name}": path.read_bytes() for path in fetched.glob("yaml/*.py")}
-        contents["yaml/LICENSE"] = next(fetched.glob("*.dist-info/**/LICENSE")).read_bytes()
-        contents["LICENSE"] = (ROOT / "LICENSE").read_bytes()
-        contents[SOURCE.name] = stamped(SOURCE, releases_url)
-        (packed / "yaml").mkdir(parents=True)
+        Path(scratch, "yaml").mkdir()
         for name, content in contents.items():
-            (packed / name).write_bytes(content)
-            (packed / name).chmod(0o644)  # modes are stored, and must not follow the builder's umask
+            Path(scratch, name).write_bytes(content.replace(b"\r\n", b"\n"))
+            Path(scratch, name).chmod(0o644)  # modes are stored, and must not follow the builder's umask
         options = ["--reproducible", "--entry-point", "codehamr:main", "--python", "/usr/bin/env python3"]
-        call(PYTHON, "-m", "shiv", *options, "--site-packages", packed, "--output-file", DIST / "codehamr.pyz")
+        call(PYTHON, "-m", "shiv", *options, "--site-packages", scratch, "--output-file", ZIPAPP)
 
 
-def binary(releases_url: str) -> None:
+def binary(releases_url: str = "") -> None:
     """write dist/codehamr, a program for this platform that needs no Python"""
     prepare("binary")
-    options = ["--onefile", "--noupx", "--log-level=WARN", *(f"--exclude-module={name}" for name in UNUSED_MODULES)]
-    if not WINDOWS:  # there, stripping breaks libraries, and the console may use an East Asian code page
-        options += ["--strip", *(f"--exclude-module=_codecs_{name}" for name in "cn hk iso2022 jp kr tw".split())]
+    # On Windows stripping breaks libraries, and the console may use an East Asian code page.
+    options = ["--onefile", "--noupx", "--log-level=WARN", *([] if WINDOWS else ["--strip"])]
+    options += [f"--exclude-module={name}" for name in UNUSED_MODULES + ([] if WINDOWS else EAST_ASIAN_CODECS)]
     with tempfile.TemporaryDirectory() as scratch:
         Path(scratch, SOURCE.name).write_bytes(stamped(SOURCE, releases_url))
-        command = [PYTHON, "-m", "PyInstaller", *options, "--distpath", DIST, SOURCE.name]
-        # Without compression the file is over twice as large and starts in two thirds of the time.
-        call(*command, cwd=Path(scratch), PYINSTALLER_ZLIB_COMPRESSION_LEVEL="0")
+        variables = {
+            "PYINSTALLER_CONFIG_DIR": str(VENV / "pyinstaller"),  # its cache of stripped libraries
+            "PYINSTALLER_ZLIB_COMPRESSION_LEVEL": "0",  # over twice the size, but a third off every start
+        }
+        call(PYTHON, "-m", "PyInstaller", *options, "--distpath", DIST, SOURCE.name, cwd=Path(scratch), **variables)
+
+
+def wheel() -> None:
+    """write a wheel to dist/"""
+    prepare("requires")
+    call(PYTHON, "-m", "hatchling", "build", "--target", "wheel", "--directory", DIST)
+
+
+def install() -> None:
+    """build the binary and put it in $PREFIX/bin (default /usr/local/bin)"""
+    binary()
+    call(BINARY, "--version")
+    folder = Path(os.environ.get("PREFIX") or "/usr/local", "bin").expanduser().absolute()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:  # a rename spares a session that is running
+            os.replace(shutil.copy(BINARY, scratch), folder / BINARY.name)
+    except OSError as error:
+        sys.exit(f"build.py: cannot write to {folder}: {error.strerror}. Set PREFIX=~/.local, or copy {BINARY} there.")
+    print(f"Installed {folder / BINARY.name}")
+
+
+def release_binary(releases_url: str) -> None:
+    """add this platform's binary to dist/release/, under its published name"""
+    binary(releases_url)
+    RELEASE.mkdir(exist_ok=True)
+    shutil.copy(BINARY, RELEASE / ask("codehamr.binary_name(platform.system(), platform.machine())"))
+
+
+def release(releases_url: str) -> None:
+    """add the portable files to dist/release/, then the sums of everything in it"""
+    zipapp(releases_url)
+    wheel()  # never stamped: updating it is pip's job
+    version = ask("codehamr.VERSION")
+    RELEASE.mkdir(exist_ok=True)
+    for built in (ZIPAPP, DIST / f"codehamr-{version}-py3-none-any.whl"):
+        shutil.copy(built, RELEASE)
+    for source in (SOURCE, ROOT / "install.sh", ROOT / "install.cmd"):
+        (RELEASE / source.name).write_bytes(stamped(source, releases_url))
+    (RELEASE / "VERSION").write_bytes(f"{version}\n".encode())
+    assets = sorted(path for path in RELEASE.iterdir() if path.name != "SHA256SUMS")
+    sums = "".join(f"{hashlib.sha256(path.read_bytes()).hexdigest()}  {path.name}\n" for path in assets)
+    (RELEASE / "SHA256SUMS").write_bytes(sums.encode())
 
 
 def main() -> None:
-    forwarding: dict[str, Callable[[list[str]], None]] = {task.__name__: task for task in (run, test, bench)}
-    if len(sys.argv) > 1 and sys.argv[1] in forwarding:
-        forwarding[sys.argv[1]](sys.argv[2:])
+    for forwarding in (run, test, bench):  # their arguments belong to another program, even -h
+        if sys.argv[1:2] == [forwarding.__name__]:
+            forwarding(sys.argv[2:])
     parser = argparse.ArgumentParser(description=__doc__)
     tasks = parser.add_subparsers(required=True, metavar="TASK")
-    for task in (run, test, bench, lint, zipapp, binary):
-        options = tasks.add_parser(task.__name__, help=task.__doc__, description=task.__doc__)
+    for task in (run, test, bench, lint, zipapp, binary, wheel, install, release_binary, release):
+        options = tasks.add_parser(task.__name__.replace("_", "-"), help=task.__doc__, description=task.__doc__)
         options.set_defaults(task=task)
-        if task in (zipapp, binary):
-            options.add_argument("--releases-url", default="", metavar="URL", help="where the build looks for updates")
+        if task in (release_binary, release):
+            options.add_argument("releases_url", help="to stamp in, such as https://github.com/OWNER/REPO/releases")
     chosen = vars(parser.parse_args())
     chosen.pop("task")(**chosen)
 
