@@ -46,6 +46,11 @@ def is_warm_up(request):
     return (request.get("max_output_tokens") or 17) <= 16
 
 
+def usage(read, written):
+    written = min(written, 8000)  # a count at the client's output limit would mean that the reply was cut
+    return {"input_tokens": read, "output_tokens": written, "total_tokens": read + written}
+
+
 class TimedServer(ModelServer):
     """Plays a script and notes when each task request `arrived` and when its reply was `answered`.
 
@@ -87,8 +92,7 @@ class TimedServer(ModelServer):
 
     def events(self, item, tokens):
         size = len(serialise_item(item))
-        usage = {"input_tokens": tokens, "output_tokens": size // 4, "total_tokens": tokens + size // 4}
-        return [b"".join(frames(item, delta_size=max(24, size // 100), **usage))]
+        return [b"".join(frames(item, delta_size=max(24, size // 100), **usage(tokens, size // 4)))]
 
     def stamped(self, pieces):
         self.answered.append(time.perf_counter())  # before the single write: after it, the client may run first
@@ -103,4 +107,4 @@ def deltas(count, ending):
     """The events of an answer in `count` deltas of five characters, or in one, that closes with `ending`."""
     text = prose(count * 5 - len(ending)) + ending if count > 1 else ending
     size = 5 if count > 1 else len(text)
-    return frames(say(text), delta_size=size, input_tokens=1000, output_tokens=count, total_tokens=1000 + count)
+    return frames(say(text), delta_size=size, **usage(1000, count))

@@ -123,6 +123,8 @@ def resume(program, steps, options):
             return terminal.first_echo()
 
     with Workspace(program) as space:
+        # As llama-server does. Steps this small count so few tokens here that they could pass for a silent cut.
+        space.server.pages["/v1/models"]["data"][0]["meta"] = {"n_ctx": space.window}
         calls = [bash(f"echo step-{number}") for number in range(steps)]
         space.run(*calls, DONE, options=["--max-steps", str(steps + 1)], timeout=600)
         last, step = serialise(space.server.last_request), median(space.server.gaps()[-100:])
