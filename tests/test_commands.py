@@ -1,0 +1,354 @@
+"""Slash commands, their completion, what they save, and the requests that choosing a profile causes."""
+
+import json
+import shutil
+import threading
+
+import pytest
+import yaml
+
+from project import ANSWER
+from screen import ENTER, TAB, UP, Screen, ctrl, prompts
+from server import ModelServer, Reply, frames, refusal
+
+COMMANDS = ["/models", "/model", "/clear", "/cost", "/help", "/exit"]
+CONFIG = ".codehamr/config.yaml"
+KEY = "sk-other-0123456789"
+TWO_PROFILES = """\
+# Kept by hand.
+active:   local    # the usual one
+
+models:
+  local: {{llm: scripted, url: "{local}"}}
+
+  # For hard problems.
+  other:
+      llm: 'big'
+      url: {other}/v1
+      key: {key}
+"""
+
+
+@pytest.fixture
+def other(project):
+    """A second server, behind the keyed profile `other`."""
+    with ModelServer() as started:
+        project.put(CONFIG, TWO_PROFILES.format(local=project.server.url, other=started.url, key=KEY))
+        yield started
+    assert not started.faults
+
+
+def offer(server, *names):
+    server.pages["/v1/models"] = {"data": [{"id": name} for name in names]}
+
+
+def posted(server):
+    return [json.loads(hit.body) for hit in server.hits if hit.path.endswith("/responses")]
+
+
+def test_help_names_every_command_and_the_main_keys(project):
+    with Screen(project, columns=80) as screen:
+        screen.enter("/help")
+        for name in COMMANDS:
+            screen.see_row(rf"^\s*{name} .*\w")
+        screen.see("Alt+Enter", "Ctrl+J", "Ctrl+C", "Ctrl+D", "Ctrl+L", "Tab")
+    assert not posted(project.server)
+
+
+def test_exit_quits_and_says_how_to_resume(project):
+    with Screen(project) as screen:
+        screen.turn("go")
+        screen.enter("/exit")
+        assert screen.see_exit() == 0
+        screen.assert_restored()
+        assert "codehamr --resume" in screen.text
+
+
+def test_an_unknown_command_is_refused_but_a_path_is_a_prompt(project):
+    with Screen(project) as screen:
+        screen.enter("/modle")
+        screen.see("no command /modle")
+        screen.turn("/etc/hosts has a typo")
+    assert [prompts(request) for request in project.server.requests] == [["/etc/hosts has a typo"]]
+
+
+def test_cost_adds_up_what_was_billed_also_after_resume(project):
+    with Screen(project, Reply(frames(ANSWER, input_tokens=1200, output_tokens=30, cost=0.125))) as screen:
+        screen.enter("/cost")
+        screen.see_row(r"^0 tokens in, 0 out[^$]*$")
+        screen.turn("one")
+        screen.quit()
+    with Screen(project, flags="--resume") as screen:
+        screen.turn("two")
+        screen.enter("/cost")
+        screen.see("2,400 tokens in, 60 out", "$0.25")
+
+
+def test_clear_forgets_the_conversation_and_the_history_for_good(project):
+    with Screen(project) as screen:
+        screen.turn("forget me")
+        screen.enter("/clear")
+        screen.see("cleared")
+        screen.send(UP, "x")
+        screen.see_draft("x|")
+        screen.send(ENTER)
+        screen.see_verdict(2)
+        screen.enter("/clear")
+        screen.until(lambda: screen.text.count("cleared") == 2)
+        screen.quit()
+    with Screen(project, flags="--resume") as screen:
+        screen.send(UP, "y")
+        screen.see_draft("y|")
+        screen.send(ENTER)
+        screen.see_verdict()
+    assert [prompts(request) for request in project.server.requests] == [["forget me"], ["x"], ["y"]]
+
+
+# Tab
+
+
+def test_tab_cycles_through_every_command_and_starts_over(project):
+    with Screen(project) as screen:
+        screen.type("/")
+        for name in [*COMMANDS, COMMANDS[0]]:
+            screen.send(TAB)
+            screen.see_draft(f"{name}|")
+
+
+def test_tab_completes_commands_profiles_and_models(project, server, other):
+    offer(server, "scripted", "qwen:7b", "qwen:32b")
+    with Screen(project) as screen:
+        screen.turn("go")
+        for typed, choices in (
+            ("/he", ["/help"]),
+            ("/models ", ["/models local", "/models other", "/models --default"]),
+            ("/model qw", ["/model qwen:7b", "/model qwen:32b", "/model qwen:7b"]),
+        ):
+            screen.send(ctrl("u"), typed)
+            for choice in choices:
+                screen.send(TAB)
+                screen.see_draft(f"{choice}|")
+
+
+# /models
+
+
+def test_models_lists_the_profiles_and_marks_the_active_one(project, other):
+    with Screen(project) as screen:
+        screen.enter("/models")
+        screen.see_row(r"^\* local +scripted")
+        screen.see_row(r"^  other +big")
+        assert KEY not in screen.quit()
+
+
+def test_choosing_a_profile_keeps_the_conversation_and_saves_one_word(project, other):
+    before = project.get(CONFIG)
+    with Screen(project) as screen:
+        screen.turn("one")
+        screen.enter("/models other")
+        screen.see_status("big")
+        screen.turn("two")
+    assert (other.requests[0]["model"], prompts(other.requests[0])) == ("big", ["one", "two"])
+    assert project.get(CONFIG) == before.replace(b"active:   local", b"active:   other")
+    assert not (project.home / "config.yaml").exists()
+
+
+def test_an_unknown_profile_changes_nothing(project, other):
+    before = project.get(CONFIG)
+    with Screen(project) as screen:
+        screen.enter("/models nope")
+        screen.see("no profile 'nope'", "local, other")
+        screen.turn("go")
+    assert project.get(CONFIG) == before
+    assert project.server.requests and not other.hits
+
+
+def test_the_url_from_the_environment_is_never_saved(project, server, other):
+    with ModelServer() as third, Screen(project, CODEHAMR_URL=third.url) as screen:
+        for command in ("/models local", "/models --default"):
+            screen.enter(command)
+        screen.turn("go")
+    assert third.requests and not server.hits
+    assert third.url not in project.get(CONFIG).decode() + (project.home / "config.yaml").read_text()
+
+
+def test_the_default_holds_in_this_project_and_in_new_ones(project, server, other):
+    offer(server, "scripted", "better")
+    before = project.get(CONFIG)
+    with Screen(project) as screen:
+        screen.enter("/model better")
+        screen.enter("/models --default")
+        screen.see("Saved")
+    assert project.get(CONFIG) == before.replace(b"llm: scripted", b"llm: better")
+    assert (project.home / "config.yaml").stat().st_mode & 0o777 == 0o600
+    assert yaml.safe_load((project.home / "config.yaml").read_text())["models"]["local"]["url"] == server.url
+    shutil.rmtree(project.dir / ".codehamr")
+    with Screen(project, CODEHAMR_URL=server.url) as screen:
+        screen.turn("go")
+    assert server.requests[0]["model"] == "better"
+
+
+def test_saving_a_default_keeps_the_users_comments_profiles_and_key_references(project, server):
+    mine = f"# Mine.\nactive: local  # so far\nmodels:\n  local:\n    llm: small\n    url: {server.url}/elsewhere\n"
+    project.home.mkdir()
+    (project.home / "config.yaml").write_text(mine)
+    project.configure(key="${SHOP_KEY}")
+    with Screen(project, flags="--yolo", SHOP_KEY=KEY) as screen:
+        screen.enter("/models --default")
+        screen.see("Saved")
+    text = (project.home / "config.yaml").read_text()
+    saved = yaml.safe_load(text)
+    assert text.startswith("# Mine.\n") and "  # so far\n" in text and KEY not in text
+    assert saved["models"]["local"] == {"llm": "small", "url": f"{server.url}/elsewhere"}
+    assert saved["models"][saved["active"]]["key"] == "${SHOP_KEY}"
+
+
+# /model
+
+
+def test_model_searches_a_fresh_list_and_holds_for_this_session_only(project, server):
+    before = project.get(CONFIG)
+    with Screen(project) as screen:
+        screen.turn("one")
+        offer(server, "scripted", "Qwen-7b", "qwen-32b", "llama")
+        screen.enter("/model qwen")
+        screen.see_row(r"1 +Qwen-7b\n +2 +qwen-32b$")
+        screen.answer("Which model?", "2")
+        screen.see_status("qwen-32b")
+        screen.enter("/cost")
+        screen.turn("two")
+        assert "llama" not in screen.quit()
+    assert [request["model"] for request in server.requests] == ["scripted", "qwen-32b"]
+    assert project.get(CONFIG) == before
+
+
+def test_a_long_model_list_is_cut_and_can_be_narrowed(project, server):
+    offer(server, "scripted", *(f"maker/model-{number:03}" for number in range(300)))
+    with Screen(project) as screen:
+        screen.enter("/model")
+        screen.see_row(r"and \d+ more")
+        screen.answer("Which model?", "nothing like it")
+        screen.see("No model matches")
+        screen.answer("Which model?", "maker 277")
+        screen.see_status("maker/model-277")
+
+
+@pytest.mark.parametrize("key", [ENTER, ctrl("c")], ids=["enter", "ctrl c"])
+def test_the_model_list_can_be_left_without_a_choice(project, server, key):
+    offer(server, "first", "scripted")
+    with Screen(project) as screen:
+        screen.enter("/model")
+        screen.see_question("Which model?")
+        screen.send(key)
+        screen.until(lambda: "Which model?" not in "".join(screen.window[screen.emulator.cursor.y :]))
+        screen.turn("go")
+    assert server.requests[0]["model"] == "scripted"
+
+
+def test_model_reports_a_server_that_gives_no_list(project, server):
+    with Screen(project) as screen:
+        screen.turn("one")
+        server.pages["/v1/models"] = refusal(500, "list is broken")
+        screen.enter("/model")
+        screen.see("list is broken")
+        assert screen.turn("two") == "unchanged"
+
+
+# Reloading
+
+
+def test_any_command_reloads_the_config(project, server):
+    offer(server, "scripted", "edited")
+    with Screen(project) as screen:
+        project.configure(llm="edited", context_size=32768)
+        screen.enter("/cost")
+        screen.see_status("edited · 0% of 32k")
+        screen.turn("go")
+    assert server.requests[0]["model"] == "edited"
+
+
+def test_a_broken_config_is_named_and_neither_used_nor_overwritten(project, server):
+    broken = b"active: local\nmodels:\n  local:\n    llm: changed\n   url: x\n"
+    with Screen(project) as screen:
+        project.put(CONFIG, broken)
+        screen.enter("/models local")
+        screen.see("config.yaml, line 5")
+        screen.turn("go")
+        screen.enter("/exit")
+        assert screen.see_exit() == 0
+    assert server.requests[0]["model"] == "scripted"
+    assert project.get(CONFIG) == broken
+
+
+def test_a_broken_config_at_the_start_is_named_on_a_restored_terminal(project):
+    project.put(CONFIG, "active: local\nmodles: {}\n")
+    with Screen(project, ready="config.yaml, line 2", CODEHAMR_URL=project.server.url) as screen:
+        assert screen.see_exit() == 1
+        screen.assert_restored()
+
+
+# The probe and the warm-up
+
+
+def test_a_keyless_profile_is_only_asked_for_its_models(project, server):
+    with Screen(project) as screen:
+        screen.until(lambda: server.hits)
+        screen.enter("/help")
+        screen.see("Ctrl+D")
+        screen.quit()
+    assert [(hit.method, hit.path) for hit in server.hits] == [("GET", "/v1/models")]
+
+
+def test_a_keyed_profile_gets_one_tiny_request_and_no_warm_up(project, server):
+    project.configure(key=KEY)
+    with Screen(project) as screen:
+        screen.until(lambda: server.hits)
+        screen.turn("go")
+    probe, real = posted(server)
+    assert server.hits[0].headers["Authorization"] == f"Bearer {KEY}"
+    assert probe["max_output_tokens"] <= 16 and len(server.hits[0].body) < 300
+    assert prompts(real) == ["go"]
+
+
+def test_choosing_a_profile_probes_it_and_reports_a_bad_key(project, other):
+    other.pages["/v1/responses"] = refusal(401, f"{KEY} is not valid")
+    with Screen(project) as screen:
+        screen.enter("/models other")
+        screen.see("401", "Check the key of profile 'other'")
+        assert KEY not in screen.quit()
+    assert len(other.hits) == 1
+
+
+@pytest.mark.parametrize("key", ["", KEY], ids=["keyless", "keyed"])
+def test_a_probe_that_hangs_does_not_hold_up_the_user(project, server, key):
+    project.configure(key=key)
+    server.pages["/v1/models"] = server.pages["/v1/responses"] = Reply([], hold=threading.Event())
+    with Screen(project) as screen:
+        screen.enter("/cost")
+        screen.see("tokens in")
+        screen.quit()
+
+
+def test_typing_warms_a_keyless_server_once_with_the_real_prefix(project, server):
+    project.put("AGENTS.md", "Prices are in cents.")
+    with Screen(project) as screen:
+        screen.type("unsent words")
+        screen.until(lambda: posted(server))
+        screen.send(ctrl("u"))
+        screen.turn("one")
+        screen.turn("two")
+    warm, real, _ = posted(server)
+    assert warm["max_output_tokens"] <= 16 and "unsent" not in json.dumps(warm)
+    assert "Prices are in cents." in warm["instructions"]
+    assert all(warm[field] == real[field] for field in ("model", "instructions", "tools"))
+
+
+def test_the_warm_up_after_resume_holds_the_conversation(project, server):
+    project.run(ANSWER, prompt="earlier")
+    with Screen(project, flags="--resume") as screen:
+        screen.type("n")
+        screen.until(lambda: len(posted(server)) == 2)
+        screen.send(ENTER)
+        screen.see_verdict()
+    _, warm, real = posted(server)
+    assert (warm["instructions"], warm["input"][:2]) == (real["instructions"], real["input"][:2])

@@ -1,0 +1,278 @@
+"""Permission and trust questions: what they show, what each answer covers, and which keys answer them."""
+
+import pytest
+
+from project import ANSWER, FIX, GIVE_UP
+from screen import BACKSPACE, ENTER, Screen, ctrl, held, pasted, prompts
+from server import bash, edit, read, write
+
+RUN, TRUST = "Run this?", "Allow"
+TOUCH = bash("touch made")
+
+
+def made(project, name="made"):
+    return (project.dir / name).exists()
+
+
+def test_yes_covers_one_call(project):
+    count = bash("echo x >> count")
+    with Screen(project, count, count, GIVE_UP) as screen:
+        screen.enter("go")
+        screen.see_question(RUN)
+        screen.see("$ echo x >> count", "[y]es", "[a]lways", "[e]verything", "[n]o")
+        assert not made(project, "count")
+        screen.enter("y")
+        screen.until(lambda: len(project.server.requests) == 2)
+        screen.answer(RUN, "n")
+        screen.see_verdict()
+    assert project.get("count") == b"x\n"
+
+
+def test_no_gives_the_model_the_reason(project):
+    with Screen(project, TOUCH, ANSWER) as screen:
+        screen.enter("go")
+        screen.answer(RUN, "n use the Makefile")
+        screen.see_verdict()
+    assert "use the Makefile" in project.results[0]
+    assert not made(project)
+
+
+def test_always_covers_that_exact_command_in_later_turns_too(project):
+    others = ["ls && touch made", "ls $(touch made)", "lsblk", "ls -a"]
+    with Screen(project, bash("ls"), ANSWER, bash("ls"), *map(bash, others), FIX, GIVE_UP) as screen:
+        screen.enter("one")
+        screen.answer(RUN, "a")
+        screen.see_verdict()
+        screen.enter("two")
+        for command in others:
+            screen.see(f"$ {command}")
+            screen.answer(RUN, f"n {len(command)}")
+        screen.answer("shop.py?", "n")
+        screen.see_verdict(2)
+    assert ["shop.py\n" in result for result in project.results[:6]] == [True, True, False, False, False, False]
+    assert not made(project)
+
+
+def test_always_for_edits_covers_only_ordinary_files_in_the_project(project):
+    (project.dir / "link").symlink_to(project.base)
+    guarded = [".git/hooks/pre-commit", ".codehamr/extra", "../outside", "link/linked"]
+    steps = FIX, write("src/new.py", "x"), *(write(path, "x") for path in guarded), TOUCH, GIVE_UP
+    with Screen(project, *steps) as screen:
+        screen.enter("go")
+        screen.answer("shop.py?", "a")
+        for path in guarded:
+            screen.see_question(path.rpartition("/")[2] + "?")
+            assert "[a]lways" not in "".join(screen.window[screen.emulator.cursor.y :])
+            screen.enter("n")
+        screen.answer(RUN, "n")
+        screen.see_verdict()
+    assert made(project, "src/new.py")
+    assert not any(made(project, path) for path in [*guarded, "made"])
+
+
+def test_everything_covers_the_session_but_not_a_resumed_one(project):
+    with Screen(project, TOUCH, FIX, write("../outside", "x"), GIVE_UP) as screen:
+        screen.enter("go")
+        screen.answer(RUN, "e")
+        screen.see_verdict()
+        screen.quit()
+    assert made(project) and made(project, "../outside") and b"price * count" in project.get("shop.py")
+    with Screen(project, TOUCH, flags="--resume") as screen:
+        screen.see("Resumed")
+        screen.enter("again")
+        screen.see_question(RUN)
+
+
+def test_only_reads_outside_the_project_ask(project):
+    (project.base / "private").write_text("outside text")
+    with Screen(project, read("shop.py"), read("../private"), ANSWER) as screen:
+        screen.enter("go")
+        screen.answer("outside the project", "n")
+        screen.see_verdict()
+    assert "price + count" in project.results[0]
+    assert "outside text" not in project.results[1]
+
+
+def test_readonly_denies_without_asking(project):
+    with Screen(project, TOUCH, FIX, GIVE_UP, flags="--readonly") as screen:
+        screen.turn("go")
+        assert b"[y]es" not in screen.raw
+    assert not made(project) and b"price + count" in project.get("shop.py")
+
+
+# What is shown
+
+
+def test_a_long_command_and_a_long_diff_are_shown_whole(project):
+    rows = [f"true {number:03} {'x' * 250}." for number in range(60)]
+    with Screen(project, bash("\n".join(rows)), write("long.sh", "\n".join(rows).upper()), GIVE_UP) as screen:
+        screen.enter("go")
+        screen.see_question(RUN)
+        screen.see(*rows)
+        screen.enter("n")
+        screen.see_question("long.sh?")
+        screen.see(*map(str.upper, rows))
+
+
+def test_control_characters_cannot_hide_part_of_a_command(project):
+    with Screen(project, bash("touch made #\r\x1b[2Kls\x08\x08\x1b[8m \u202eend")) as screen:
+        screen.enter("go")
+        screen.see_question(RUN)
+        screen.see_row(r"^\$ touch made #\\r\\x1b\[2Kls\\x08\\x08\\x1b\[8m \\u202eend$")
+
+
+def test_control_characters_cannot_hide_part_of_a_diff(project):
+    with Screen(project, edit("shop.py", "price + count", "steal()\x1b[2K\x1b[1Gprice")) as screen:
+        screen.enter("go")
+        screen.see_question("shop.py?")
+        screen.see(r"steal()\x1b[2K\x1b[1Gprice")
+
+
+def test_the_answers_stay_readable_in_a_narrow_window(project):
+    with Screen(project, TOUCH, columns=20) as screen:
+        screen.enter("go")
+        screen.see("touch made", "[y]es", "[a]lways", "[e]verything", "[n]o")
+
+
+# Which keys answer
+
+
+def test_typing_under_way_does_not_answer(project):
+    reply, release = held(TOUCH)
+    with Screen(project, reply, ANSWER) as screen:
+        screen.enter("go")
+        screen.type("y")
+        release.set()
+        screen.until(lambda: screen.send("x", BACKSPACE) or RUN in screen.text)  # the typing never pauses
+        screen.send(ENTER)
+        screen.see("queued: y")
+        screen.answer(RUN, "n")
+        screen.see_verdict(2)
+    assert not made(project)
+    assert prompts(project.server.requests[-1]) == ["go", "y"]
+
+
+def test_typing_that_empties_the_draft_for_a_moment_does_not_answer(project):
+    reply, release = held(TOUCH)
+    with Screen(project, reply, GIVE_UP) as screen:
+        screen.enter("go")
+        screen.type("t")
+        release.set()
+        screen.until(lambda: screen.send("x", BACKSPACE) or RUN in screen.text)
+        screen.send(BACKSPACE, "yes", ENTER)
+        screen.see("queued: yes")
+    assert not made(project)
+
+
+def test_after_a_pause_the_question_takes_the_keys_and_gives_the_draft_back(project):
+    reply, release = held(TOUCH)
+    with Screen(project, reply, GIVE_UP) as screen:
+        screen.enter("go")
+        screen.type("half a thought")
+        release.set()
+        screen.answer(RUN, "y")
+        screen.see_verdict()
+        screen.see_draft("half a thought|")
+    assert made(project)
+
+
+@pytest.mark.parametrize("keys", [[ENTER], ["yesterday", ENTER], [pasted("y\n")], ["y\ry\r"]], ids=repr)
+def test_enter_other_words_and_pastes_approve_nothing(project, keys):
+    with Screen(project, TOUCH, ANSWER) as screen:
+        screen.enter("go")
+        screen.see_question(RUN)
+        screen.send(*keys)
+        screen.send(ctrl("e"), "!")
+        screen.until(lambda: (screen.draft or "").endswith("!|") and RUN in screen.text)
+        screen.send(ctrl("c"))
+        assert screen.see_verdict() == "cancelled"
+    assert not made(project)
+
+
+def test_ctrl_c_at_a_question_cancels_the_turn_and_the_next_one_works(project):
+    with Screen(project, TOUCH, ANSWER) as screen:
+        screen.enter("go")
+        screen.see_question(RUN)
+        screen.send("y", ctrl("c"))
+        assert screen.see_verdict() == "cancelled"
+        assert screen.turn("next") == "unchanged"
+    assert not made(project)
+
+
+def test_ctrl_d_at_a_question_quits_and_runs_nothing(project):
+    with Screen(project, TOUCH) as screen:
+        screen.enter("go")
+        screen.see_question(RUN)
+        screen.quit()
+        screen.assert_restored()
+    assert not made(project)
+
+
+def test_ctrl_l_at_a_question_keeps_what_is_asked_about_in_view(project):
+    with Screen(project, TOUCH) as screen:
+        screen.enter("go")
+        screen.see_question(RUN)
+        screen.send(ctrl("l"), "n")
+        screen.see_draft("n|")
+        screen.see("touch made")
+
+
+# Trust
+
+
+@pytest.fixture
+def cloned(project):
+    """A project whose config asks for a variable of the user's."""
+    project.configure(key="${SHOP_KEY}")
+    project.env["SHOP_KEY"] = "sk-shop-0123456789"
+    return project
+
+
+def test_trust_is_asked_before_any_request_and_once(cloned, server):
+    with Screen(cloned, ready=TRUST) as screen:
+        screen.see_question("[y]es")
+        screen.see(server.url, "SHOP_KEY")
+        assert not server.hits
+        screen.enter("y")
+        screen.turn("go")
+        assert "sk-shop" not in screen.quit()
+    assert server.hits[-1].headers["Authorization"] == "Bearer sk-shop-0123456789"
+    with Screen(cloned) as screen:
+        screen.turn("go")
+        assert b"[y]es" not in screen.raw
+    cloned.configure(key="${OTHER_KEY}")
+    with Screen(cloned, ready=TRUST, OTHER_KEY="sk-other-0123456789") as screen:
+        screen.see("OTHER_KEY")
+
+
+@pytest.mark.parametrize(("keys", "status"), [("n" + ENTER, 1), (ctrl("c"), 130)], ids=["no", "ctrl c"])
+def test_refused_trust_sends_nothing_and_is_not_remembered(cloned, server, keys, status):
+    for _ in range(2):
+        with Screen(cloned, flags="'a first prompt'", ready=TRUST) as screen:
+            screen.see_question("[y]es")
+            screen.send(keys)
+            assert screen.see_exit() == status
+            screen.assert_restored()
+    assert not server.hits
+
+
+def test_a_profile_edited_during_the_session_needs_trust_too(project, server):
+    with Screen(project, SHOP_KEY="sk-shop-0123456789") as screen:
+        screen.turn("one")
+        project.configure(key="${SHOP_KEY}")
+        screen.enter("/cost")
+        screen.answer("[y]es", "n")
+        screen.see("tokens in")
+        screen.turn("two")
+    assert not any(hit.headers["Authorization"] for hit in server.hits)
+
+
+def test_the_configs_check_asks_like_any_command(project):
+    project.configure(top="check: touch made")
+    with Screen(project, FIX, ANSWER) as screen:
+        screen.enter("go")
+        screen.answer("shop.py?", "y")
+        screen.see("$ touch made")
+        screen.answer(RUN, "n")
+        assert screen.see_verdict() == "UNVERIFIED"
+    assert not made(project)
