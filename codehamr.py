@@ -1415,20 +1415,32 @@ TOKEN = r"""(?P<redirect>\d*[<>]&[\d-]+)|(?P<file>(?:\d*|&)[<>]+[|-]? *)?(?P<wor
 TOKEN += r"""|"(?:[^"\\]|\\.)*")+)|(?P<operator>&&|[;&|()\n])"""
 REDIRECTS_TO_FILE = r">(?!\s*(&[\d-]|/dev/null))"
 PIPE = r"(?<![|>])\|(?!\|)"
+SUBSTITUTION = r"[$<>]\(|`"
 HEADER = r"(?:for|case|select|eval) "
 ESCAPE_SEQUENCE = r"\x1b(?:\[[0-?]*[ -/]*[@-~]|[\]P^_][^\x07\x1b\n]*(?:\x07|\x1b\\)?|[ -/]*[0-~])"
 MAX_REPORTS, MAX_LOOKS = 20_000, 16  # for one call; a long loop must not crawl
 
 # Before each simple command, and when a shell or subshell ends, bash reports on descriptor 198 and waits for a byte on
 # 199. A subshell's name is its parent's plus where it was forked. Once nobody answers, it stops reporting.
-TRACER = r"""__shell=top __depth=0 __count=0; __report() { [[ ${__off-} ]] && return 0; local IFS=' ' answer;
-case $1 in ''|main|environment|"$0") ;; *) return 0;; esac; if [[ $__depth != "$BASH_SUBSHELL" ]]; then
-__shell=$__shell/$__count.$((BASH_SUBSHELL - __depth)).${BASHPID-$RANDOM} __depth=$BASH_SUBSHELL __count=0;
-trap "$__ending" EXIT; fi; __count=$((__count + 1));
-printf '%s\1' "$__shell" "${__end-}" "$2" "$3" "${*:5:$#-5}" "${PWD-}" "${4:0:8000}" >&198 && printf '\0' >&198 &&
-read -r -n 1 -u 199 answer && [[ $answer = y && ! ${__end-} ]] || __off=1; };
-__call='{ __report "${BASH_SOURCE-}" "${FUNCNAME-}" "${!:-}" "$BASH_COMMAND" "${PIPESTATUS[@]-0}" "$_"; }';
-__ending=$__call' 2>"${__end:=/dev/null}"'; trap "$__ending" EXIT; set -T; trap "$__call 2>/dev/null" DEBUG"""
+# The empty ERR trap keeps a subshell from replacing itself with its last command, whose status would be lost.
+TRACER = r"""
+__shell=top __depth=0 __count=0;
+__report() {
+    [[ ${__off-} ]] && return 0;
+    case $1 in ''|main|environment|"$0") ;; *) return 0;; esac;
+    local IFS=' ' text=${3:0:8000} job answer;
+    if [[ $- = *u* ]]; then set +u; job=$!; set -u; else job=$!; fi;
+    if (( BASH_SUBSHELL > __depth )); then
+        __shell=$__shell/$__count.$((BASH_SUBSHELL - __depth)).${BASHPID-$RANDOM} __depth=$BASH_SUBSHELL __count=0;
+        trap "$__ending" EXIT;
+    fi;
+    __count=$((__count + 1)) text=${text//$'\n'/$'\2'};
+    printf '%s\1%s\1%s\1%s\1%s\1%s\1%s\0' "$__shell" "${__end-}" "$2" "$job" "${*:4:$#-4}" "${PWD-}" "$text" >&198 &&
+        read -r -n 1 -u 199 answer && [[ $answer = y && ! ${__end-} ]] || __off=1;
+};
+__call='{ __report "${BASH_SOURCE-}" "${FUNCNAME-}" "$BASH_COMMAND" "${PIPESTATUS[@]-0}" "$_"; }';
+__ending=$__call' 2>"${__end:=/dev/null}"';
+trap "$__ending" EXIT; trap '#' ERR; set -ET; trap "$__call 2>/dev/null" DEBUG"""
 
 
 def simple_commands(line: str) -> tuple[list[list[str]], bool]:
@@ -1440,7 +1452,7 @@ def simple_commands(line: str) -> tuple[list[list[str]], bool]:
             commands.append([])
         elif token["word"] and not token["file"]:
             commands[-1].append(token["word"])
-    return [words for words in commands if words], plain and not re.search(r"\$\(|`|[<>]\(|(^|[\s(])! ", line)
+    return [words for words in commands if words], plain and not re.search(SUBSTITUTION + r"|(^|[\s(])! ", line)
 
 
 def unquoted(word: str) -> str:
@@ -1480,7 +1492,8 @@ def command_kind(text: str, depth: int = 0) -> str:
     option = next(
         (n for n, word in enumerate(words[:-1]) if re.fullmatch(r"-[A-Za-z]*[ceEpr]|--eval|eval", word)), None
     )
-    inline = script if all(word.startswith("-") for word in words[1:]) else None
+    named = any(not word.startswith("-") for word in words[1:]) or re.search(r"^xargs | < ", head)
+    inline = None if named else script
     if re.fullmatch(r"(ba|da|z|k)?sh", program) and depth < 5:
         given = next((word for flag, word in zip(words, words[1:]) if re.fullmatch(r"-\w*c\w*", flag)), inline)
         return "check" if given is None else line_kind(given, depth)
@@ -1572,7 +1585,7 @@ class Trace:
         if ended:
             self.endings[shell] = Command("", folder, statuses, job)
         else:
-            self.begin(Command(text.removesuffix("\1"), folder, statuses, job, function), shell)
+            self.begin(Command(text.replace("\2", "\n"), folder, statuses, job, function), shell)
         return b"y"
 
     def resolve(self, shell: str, exit_status: int | None, detached: bool = False) -> None:
@@ -1583,10 +1596,11 @@ class Trace:
         for child in self.children.get(shell, []):
             place, depth, _ = map(int, child.rpartition("/")[2].split("."))
             first, host = self.shells[child][0], own[place - 1] if 0 < place <= len(own) else None
-            if host and substitutes(host.text, first.text):
+            if host and host.statuses == first.statuses and substitutes(host.text, first.text):
                 substitutions.append((child, host))
-            elif depth > 1:
+            elif depth > 1 or re.search(SUBSTITUTION, self.line):  # its place among the statuses is unknown
                 substitutions.append((child, None))
+                self.whole &= not any(any(report.statuses) for report in (*self.commands, *self.endings.values()))
             else:
                 elements.append((place + 0.5, first, child))
         elements.sort(key=lambda element: element[0])
@@ -1595,7 +1609,7 @@ class Trace:
             _, last, child = elements[-1]
             statuses: list[int | None] = [*after.statuses] if after else [exit_status]
             launched = bool(after and after.job != last.job and not re.search(r"[<>]\(", last.text))
-            if launched or (substitutes(self.line, last.text) if child else re.match(HEADER, last.text)):
+            if launched or (not child and re.match(HEADER, last.text)):
                 statuses = [None]  # it set no status, so what was reported belongs to something earlier
             doubt |= launched and bool(re.search(PIPE + r"[^;\n]*[^&>|]&(?![&>])", self.line))
             for status in statuses[::-1][: len(elements)]:
@@ -1632,7 +1646,7 @@ class Trace:
 def substitutes(outer: str, inner: str) -> bool:
     """Whether a subshell that began with `inner` is a $(...), `...` or <(...) written in `outer`."""
     start = re.split(r"[$<>(]|\d>", "".join(inner.split()))[0]
-    return any(start in part.partition(")")[0] for part in re.split(r"[$<>]\(|`", "".join(outer.split()))[1:])
+    return any(start in part.partition(")")[0] for part in re.split(SUBSTITUTION, "".join(outer.split()))[1:])
 
 
 class Run(NamedTuple):
@@ -1661,9 +1675,13 @@ def kill_tree(process: subprocess.Popen[bytes], folder: Path) -> None:
         if sys.platform == "win32":
             spawn(["taskkill", "/F", "/T", "/PID", str(process.pid)], folder).communicate()
         else:
-            os.killpg(process.pid, signal.SIGTERM)  # first, so that a wrapper such as timeout can pass it on
+            os.killpg(process.pid, signal.SIGTERM)  # a moment to remove lock files
             time.sleep(0.02)
-            os.killpg(process.pid, signal.SIGKILL)
+            listed = filter(str.isdigit, os.listdir("/proc")) if os.path.isdir("/proc/self") else range(2, 100_000)
+            for pid in map(int, listed):  # the whole session, since `timeout` and others leave the group
+                with contextlib.suppress(OSError):
+                    if os.getsid(pid) == process.pid:
+                        os.kill(pid, signal.SIGKILL)
     process.kill()
 
 
@@ -1964,6 +1982,11 @@ def weigh(value: Any) -> float:
     data = json.dumps(value, ensure_ascii=False).encode(errors="replace")
     words, other = len(data.translate(None, DENSE_BYTES)), len(data.translate(None, b"0123456789"))
     return words / 4.5 + (other - words) / 2 + (len(data) - other)
+
+
+def fewest_tokens(value: Any) -> float:
+    """No tokenizer gets by with less."""
+    return len(re.sub(r"(.)\1{3,}", "", json.dumps(value, ensure_ascii=False))) / 8
 
 
 class Step:
@@ -2291,9 +2314,9 @@ class Agent:
         self.emit(
             "usage", **usage, used=(counted or guess) + reply.tokens("output"), window=client.window, seconds=seconds
         )
-        if counted > 256 and guess > 2048 and (client.is_ollama or not client.profile.key):
+        if counted > 256 and guess > 2048 and (client.is_ollama or not (client.profile.key or client.served)):
             fell = client.is_ollama and counted < self.last_input and guess > client.window / 2
-            if fell or (counted < guess * 0.6 and counted < len(json.dumps(items)) / 8):
+            if fell or (counted < guess * 0.6 and counted < fewest_tokens(items)):
                 window = client.served or max(1 << (counted - 1).bit_length(), 2048)
                 raise Overflow(f"The server silently cut the prompt. {RAISE_WINDOW}", window)
         if counted:
@@ -3313,10 +3336,10 @@ def release_file(name: str) -> bytes:
 
 
 def newer(version: bytes) -> str:
-    """The version, if it is one and comes after this program's."""
-    found = re.fullmatch(rb"\s*(\d{1,9}\.\d{1,9}\.\d{1,9})\s*", version)
-    later = found and [*map(int, found[1].split(b"."))] > [*map(int, VERSION.split("."))]
-    return found[1].decode() if found and later else ""
+    """The version, if it comes after this program's."""
+    if not (found := re.fullmatch(r"\d{1,9}\.\d{1,9}\.\d{1,9}", version.decode(errors="replace").strip())):
+        raise Failure("What the release location serves as VERSION is not a version. Nothing was changed.")
+    return found[0] if [*map(int, found[0].split("."))] > [*map(int, VERSION.split("."))] else ""
 
 
 def announce_update(places: Places, emit: Emit) -> None:
@@ -3343,7 +3366,7 @@ def update() -> str:
     sums, data = release_file("SHA256SUMS").decode(errors="replace"), release_file(name)
     if not re.search(rf"(?m)^{hashlib.sha256(data).hexdigest()} [ *]{re.escape(name)}\s*$", sums):
         raise Failure(f"The download of {name} is cut or altered: its SHA-256 sum is wrong. Nothing was changed.")
-    trial = program.with_name(f".new-{os.getpid()}-{program.name}")
+    trial, aside = (program.with_name(form.format(program.name, os.getpid())) for form in (".{1}-{0}", "{0}.{1}.old"))
     try:
         write_whole(trial, data)
         trial.chmod(stat.S_IMODE(program.stat().st_mode))
@@ -3351,15 +3374,18 @@ def update() -> str:
         if said.split() != [b"codehamr", version.encode()]:
             raise Failure(f"The new {name} does not run here as version {version}. Nothing was changed.")
         if sys.platform == "win32":  # a running program can be renamed, but not replaced
-            program.replace(program.with_name(f"{program.name}.old"))
+            program.replace(aside)
         trial.replace(program)
     except OSError as error:
         raise Failure(
             f"Cannot put the new version in {program.parent}: {error.strerror}. Nothing was changed."
         ) from None
     finally:
-        with contextlib.suppress(OSError):
-            trial.unlink()
+        if not program.exists():
+            aside.replace(program)
+        for leftover in (trial, *program.parent.glob(f"{program.name}.*[0-9].old")):
+            with contextlib.suppress(OSError):
+                leftover.unlink()
     return f"Updated {program} from {VERSION} to {version}."
 
 

@@ -20,7 +20,8 @@ FILES = {
     "test_shop.py": (
         "from shop import total\n\n\n"
         "def test_total():\n    assert total(3, 4) == 12\n\n\n"
-        "if __name__ == '__main__':\n    print('checking totals')\n    test_total()\n    print('all totals are right')\n"
+        "if __name__ == '__main__':\n    print('checking totals')\n"
+        "    test_total()\n    print('all totals are right')\n"
     ),
 }
 TEST = "python3 -B test_shop.py"
