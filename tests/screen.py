@@ -29,6 +29,7 @@ UP, DOWN, RIGHT, LEFT, HOME, END = (f"\x1b[{letter}" for letter in "ABCDHF")
 ENTER, TAB, BACKSPACE, DELETE, ESCAPE = "\r", "\t", "\x7f", "\x1b[3~", "\x1b"
 BRACKETED_PASTE = 2004 << 5  # pyte's number for the private mode
 VERDICT = re.compile(r"(?m)^ ?\S (VERIFIED|UNVERIFIED|ERROR|unchanged|cancelled)\b")
+MARKERS = (">", "?", "›")  # what may stand before an editor's first row
 PATIENCE = 20
 
 # Unlike a real shell it never mends the terminal's modes, so the tests see them as the program left them.
@@ -248,6 +249,11 @@ class Screen:
         return [text_of(cells) for cells in self.emulator.rows()]
 
     @property
+    def live(self):
+        """The rows that are redrawn, as one line. Between frames, the real cursor rests on the first of them."""
+        return " ".join(self.window[self.emulator.cursor.y :])
+
+    @property
     def status_row(self):
         return self.window[-1]
 
@@ -259,9 +265,9 @@ class Screen:
         if cursor is None:
             return None
         first = last = cursor
-        while first > self.emulator.cursor.y and not text_of(rows[first]).startswith(">"):
+        while first > self.emulator.cursor.y and not text_of(rows[first]).startswith(MARKERS):
             first -= 1
-        while last + 1 < len(rows) and not text_of(rows[last + 1]).startswith(">"):
+        while last + 1 < len(rows) and not text_of(rows[last + 1]).startswith(MARKERS):
             last += 1
         if first < self.emulator.cursor.y:  # what is above the real cursor is finished, such as a verdict's badge
             return None
@@ -329,12 +335,11 @@ class Screen:
     def see_question(self, words):
         """Waits until a question is open and has the keys."""
         __tracebackhide__ = True
+        self.until(lambda: self.draft == "|" and words in self.live, f"the question {words!r}")
 
-        def is_open():
-            live = " ".join(self.window[self.emulator.cursor.y :])
-            return self.draft == "|" and words in live
-
-        self.until(is_open, f"the question {words!r}")
+    def see_question_closed(self, words):
+        __tracebackhide__ = True
+        self.until(lambda: self.draft == "|" and words not in self.live, f"the question {words!r} close")
 
     def see_verdict(self, number=1):
         __tracebackhide__ = True

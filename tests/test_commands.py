@@ -240,7 +240,7 @@ def test_the_model_list_can_be_left_without_a_choice(project, server, key):
         screen.enter("/model")
         screen.see_question("Which model?")
         screen.send(key)
-        screen.until(lambda: "Which model?" not in "".join(screen.window[screen.emulator.cursor.y :]))
+        screen.see_question_closed("Which model?")
         screen.turn("go")
     assert server.requests[0]["model"] == "scripted"
 

@@ -14,7 +14,7 @@ import yaml
 
 from project import ANSWER
 from screen import ENTER, Screen, ctrl, pasted, prompts
-from server import ModelServer, refusal
+from server import ModelServer, Reply, refusal
 
 KEY = "sk-or-v1-0123456789abcdef"
 MENU, MODELS = "Type a number", "Which model?"
@@ -113,6 +113,12 @@ def test_a_server_without_the_model_offers_its_own_and_the_choice_is_kept(fresh,
     assert server.requests[1]["model"] == "coder:7b"
 
 
+def test_a_slow_server_without_the_model_still_leads_to_a_choice(fresh, server):
+    server.pages["/v1/models"] = Reply([1.5, b'{"data": [{"id": "tiny:1b"}]}'])
+    with Screen(fresh, ready="has no qwen3.8:27b") as screen:
+        screen.see_question(MODELS)
+
+
 def test_a_server_without_any_model_says_how_to_get_one(fresh, server):
     server.pages["/v1/models"] = {"data": None}
     with Screen(fresh, ready="ollama pull qwen3.8:27b") as screen:
@@ -125,7 +131,7 @@ def test_without_a_server_the_advice_can_be_skipped(fresh, openrouter, key):
         screen.see("No model server answers", "ollama serve", "OpenRouter")
         screen.see_question(MENU)
         screen.send(key)
-        screen.until(lambda: MENU not in "".join(screen.window[screen.emulator.cursor.y :]))
+        screen.see_question_closed(MENU)
         assert screen.turn("go") == "ERROR"
         screen.quit()
     assert not openrouter.hits

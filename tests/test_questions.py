@@ -3,7 +3,7 @@
 import pytest
 
 from project import ANSWER, FIX, GIVE_UP
-from screen import BACKSPACE, ENTER, Screen, ctrl, held, pasted, prompts
+from screen import BACKSPACE, END, ENTER, Screen, ctrl, held, pasted, prompts
 from server import bash, edit, read, write
 
 RUN, TRUST = "Run this?", "Allow"
@@ -62,7 +62,7 @@ def test_always_for_edits_covers_only_ordinary_files_in_the_project(project):
         screen.answer("shop.py?", "a")
         for path in guarded:
             screen.see_question(path.rpartition("/")[2] + "?")
-            assert "[a]lways" not in "".join(screen.window[screen.emulator.cursor.y :])
+            assert "[a]lways" not in screen.live
             screen.enter("n")
         screen.answer(RUN, "n")
         screen.see_verdict()
@@ -176,14 +176,17 @@ def test_after_a_pause_the_question_takes_the_keys_and_gives_the_draft_back(proj
     assert made(project)
 
 
-@pytest.mark.parametrize("keys", [[ENTER], ["yesterday", ENTER], [pasted("y\n")], ["y\ry\r"]], ids=repr)
-def test_enter_other_words_and_pastes_approve_nothing(project, keys):
+@pytest.mark.parametrize(
+    ("keys", "answer"),
+    [(ENTER + END + "!", "!|"), ("yesterday" + ENTER + END + "!", "!|"), (pasted("y\n"), "y\n|"), ("y\ry\r", "y\n|")],
+    ids=["enter alone", "other words", "marked paste", "bare paste"],
+)
+def test_only_a_typed_answer_approves(project, keys, answer):
     with Screen(project, TOUCH, ANSWER) as screen:
         screen.enter("go")
         screen.see_question(RUN)
-        screen.send(*keys)
-        screen.send(ctrl("e"), "!")
-        screen.until(lambda: (screen.draft or "").endswith("!|") and RUN in screen.text)
+        screen.send(keys)
+        screen.until(lambda: (screen.draft or "").endswith(answer) and RUN in screen.live)
         screen.send(ctrl("c"))
         assert screen.see_verdict() == "cancelled"
     assert not made(project)
