@@ -6,14 +6,15 @@
 """codehamr: a terminal coding agent for local models that cannot say "done" without a receipt.
 
 A turn runs from a prompt to its verdict. A step is one model request with its tool calls. The project is the directory
-the program was started in. Each section uses only those above it; all that the model can do is in 1 to 12.
+the program was started in. Each section uses only those above it; all that the model can do is in 1 to 13.
 
-     1 Basics                      7 Project files            13 Lines and plain mode
-     2 What the model is told      8 Shell                    14 Keys and editor
-     3 Configuration and trust     9 Permission               15 Terminal
-     4 Responses client           10 Receipts                 16 Conversation
-     5 Call repair                11 Context and sessions     17 Updates
-     6 File tools                 12 Agent loop               18 Main
+     1 Basics                        8 Shell                        15 Keys and editor
+     2 What the model is told        9 Permission                   16 Screen
+     3 Configuration and trust      10 Receipts                     17 Terminal
+     4 Responses client             11 Sessions                     18 Conversation
+     5 Call repair                  12 Context                      19 Updates
+     6 File tools                   13 Agent loop                   20 Main
+     7 Project files                14 Lines and plain mode
 
 Hosts contacted, all through `download`:
     the active profile's URL; by default http://localhost:11434
@@ -308,7 +309,7 @@ def parse_config(text: str, path: Path) -> Json:
         if shape is dict or isinstance(shape, dict):
             if not isinstance(node, yaml.MappingNode):
                 fail(node, f"{name} must be a mapping, with one indented 'key: value' a line")
-            return loader.construct_document(node) if shape is dict else section(node, shape)
+            return section(node, shape) if isinstance(shape, dict) else loader.construct_document(node)
         if not isinstance(node, yaml.ScalarNode):
             fail(node, f"{name} must be a single value; put it in quotes")
         if shape is int and not re.fullmatch(r"[-+]?\d{1,12}([_,]\d{3}){0,3}", node.value.strip()):
@@ -338,7 +339,8 @@ def with_value(text: str, keys: list[str], value: Any) -> str:
     import yaml
 
     newline = "\r\n" if "\r\n" in text else "\n"
-    node, entry = yaml.compose(text, yaml.SafeLoader), None
+    node: Any = yaml.compose(text, yaml.SafeLoader)
+    entry = None
     while keys and isinstance(node, yaml.MappingNode):
         if not (found := [pair for pair in node.value if pair[0].value == keys[0]]):
             break
@@ -383,7 +385,7 @@ def number_from_environment(name: str, parse: Callable[[str], float], example: s
     text = os.environ.get(name, "").strip()
     with contextlib.suppress(ValueError):
         if not text or parse(text) > 0:
-            return text and parse(text) or 0
+            return parse(text) if text else 0
     raise Failure(f"{name} is '{brief(text, 40)}'. Give a positive value, such as {example}.")
 
 
@@ -451,7 +453,7 @@ class Config:
         if name not in self.profiles:
             known = some(list(self.profiles)) or "none; add one under 'models:'"
             raise Failure(f"{self.source(name)}: there is no profile '{name}'. Profiles: {known}.")
-        fields = self.profiles[name] | {key: value for key, value in (("llm", model), ("url", url)) if value}
+        fields: Json = self.profiles[name] | {key: value for key, value in (("llm", model), ("url", url)) if value}
         where = f"{self.source(name)}, profile '{name}'"
         if missing := [key for key in ("llm", "url") if key not in fields]:
             raise Failure(f"{where}: '{missing[0]}' is missing.")
@@ -591,7 +593,7 @@ def open_url(url: str, body: bytes | None, key: str, connected: Callable[[socket
                 connection.response_class = Response
                 return connection
 
-            return self.do_open(connect, request)  # type: ignore[arg-type]
+            return self.do_open(connect, request)
 
         https_open = http_open
 
@@ -639,7 +641,7 @@ def download(url: str, patience: Callable[[], float], body: Json | None = None, 
             reason = cause(error.args[0] if error.args and isinstance(error.args[0], OSError) else error)
             pieces.put(error if isinstance(error, ServerError) else ServerError(502 if sockets else 0, reason))
 
-    background(pump)
+    thread = background(pump)
     try:
         heard = time.monotonic()
         while True:
@@ -657,6 +659,8 @@ def download(url: str, patience: Callable[[], float], body: Json | None = None, 
             heard = time.monotonic()
     finally:
         abandoned = True
+        if sys.platform == "win32":  # let a finished response close its own socket
+            thread.join(0.05)
         for sock in sockets:
             with contextlib.suppress(OSError):
                 socket.socket.shutdown(sock, socket.SHUT_RDWR)
@@ -925,8 +929,9 @@ ALIASES = {
     "new_string": "new(str|string|text)?|replace(ment)?",
     "offset": "start(line)?",
 }
-MEANINGFUL_STRAYS = ("append", "cwd", "workdir")  # ignoring one of these would do something else than was meant
+MEANINGFUL_STRAYS = ("append", "mode", "cwd", "workdir")  # to ignore one is to do something else than was meant
 LEAKED_CALL = r"(?<!`)(?:<\|?tool_call|<function[=_]|\[TOOL_(?:CALLS|REQUEST)\]|<｜tool▁)[^`]{0,80}?(?:bash|\w+_file)\b"
+XML_CALL = re.compile(r"(?s)<function=(\w+)>(.*?)</function>(?=(?:\s|</?tool_call>)*(?:\Z|<function=))")
 SMALLER = "Send it again in smaller pieces: write a short file first, then extend it with edit_file."
 
 
@@ -963,7 +968,7 @@ def fit_arguments(name: str, given: Any) -> Json:
             arguments[key] = int(number[1])
         elif key in required or any(values):
             raise usage
-    if any(given.get(key) not in (None, False, "", ".") for key in MEANINGFUL_STRAYS):
+    if any(given.get(key) not in (None, False, "", ".", "w", "write", "overwrite") for key in MEANINGFUL_STRAYS):
         raise usage
     return arguments
 
@@ -990,13 +995,11 @@ def printed_calls(text: str) -> list[Json]:
     calls: list[Json] = []
     at = 0
     while (wrapping := re.compile(r"(?:\s|</?tool_call>)*").match(text, at)) and (at := wrapping.end()) < len(text):
-        if head := re.compile(r"<function=(\w+)>").match(text, at):
-            if (end := text.find("</function>", at)) < 0:
-                return []
-            fields = (field.partition(">") for field in text[head.end() : end].split("<parameter=")[1:])
-            values = {key: value.rstrip().removesuffix("</parameter>") for key, _, value in fields}
-            arguments = {key: value.removeprefix("\n").removesuffix("\n") for key, value in values.items()}
-            found, at = [{"name": head[1], "arguments": arguments}], end + len("</function>")
+        if xml := XML_CALL.match(text, at):
+            body = xml[2].rstrip().removesuffix("</parameter>")
+            fields = (field.partition(">") for field in re.split(r"(?:^|</parameter>)\s*<parameter=", body)[1:])
+            arguments = {key: value.removeprefix("\n").removesuffix("\n") for key, _, value in fields}
+            found, at = [{"name": xml[1], "arguments": arguments}], xml.end()
         else:
             try:
                 found, at = json.JSONDecoder(strict=False).raw_decode(text, at)
@@ -1011,7 +1014,9 @@ def printed_calls(text: str) -> list[Json]:
 
 def split_printed_calls(text: str) -> tuple[str, list[Json]]:
     """Takes calls off the end of a reply. One in a code fence or followed by more words is only quoted."""
-    starts = re.finditer(r"(?<!`)<tool_call>|^<function=|^\[?\{(?=\s*\"(?:name|arguments)\")", text, re.M)
+    starts = re.finditer(
+        r"(?<!`)<(?:tool_call>|function=)|^[ \t]*(?:\[\s*)?\{(?=\s*\"(?:name|arguments)\")", text, re.M
+    )
     for start in itertools.islice(starts, 50):
         before = text[: start.start()]
         if before.count("```") % 2 == 0 and (calls := printed_calls(text[start.start() :])):
@@ -1029,7 +1034,6 @@ def without_repetition(text: str) -> str:
 # Reads files and works out their new text; the agent writes it once approved. Tolerant in finding, exact in writing.
 
 LOOKALIKES = str.maketrans("‘’“”–—‑\xa0", "''\"\"--- ")
-LINE_NUMBER = r"(?m)^ *\d+(?:\t|→|[:|] ?|$)"
 
 
 def require_text(path: Path) -> None:
@@ -1088,11 +1092,11 @@ def with_endings_of(model: str, text: str) -> str:
     return text.replace("\r\n", "\n").replace("\n", "\r\n") if model.count("\r\n") * 2 > model.count("\n") else text
 
 
-def only_place(text: str, piece: str, lines_before: int = 1) -> int:
+def only_place(text: str, piece: str) -> int:
     """Where `piece` is in `text`, or -1. Two places are an error."""
     first = text.find(piece)
     if first >= 0 and (second := text.find(piece, first + 1)) >= 0:
-        lines = " and ".join(str(text.count("\n", 0, at) + lines_before) for at in (first, second))
+        lines = " and ".join(str(text.count("\n", 0, at) + 1) for at in (first, second))
         raise Failure(f"old_string matches more than once (lines {lines}). Include more of the lines around it.")
     return first
 
@@ -1133,7 +1137,7 @@ def replace_lines(text: str, old: str, new: str) -> str | None:
     lines, quoted, wanted = text.split("\n"), old.split("\n"), new.split("\n") if new else []
     first = haystack.count("\n", 0, at)
     actual, result = lines[first : first + len(quoted)], list[str]()
-    reindent, ending = reindenter(quoted, actual), with_endings_of(text, "\n")[:-1]
+    reindent, ending = reindenter(quoted, actual), "\r" * lines[min(first, len(lines) - 2)].endswith("\r")
     for change, start, end, new_start, new_end in difflib.SequenceMatcher(None, quoted, wanted).get_opcodes():
         fresh = [reindent(line) + ending for line in wanted[new_start:new_end]]
         result += actual[start:end] if change == "equal" else fresh
@@ -1142,9 +1146,9 @@ def replace_lines(text: str, old: str, new: str) -> str | None:
     return "\n".join(lines[:first] + result + lines[first + len(quoted) :])
 
 
-def replace_piece(text: str, old: str, new: str, table: dict[int, int]) -> str | None:
+def replace_piece(text: str, old: str, new: str, table: dict[int, int] | None = None) -> str | None:
     old = with_endings_of(text, old)
-    at = only_place(text.translate(table) if table else text, old.translate(table))
+    at = only_place(text.translate(table), old.translate(table)) if table else only_place(text, old)
     if at < 0:
         return None
     lead = text[text.rfind("\n", 0, at) + 1 : at]
@@ -1174,13 +1178,12 @@ def edited(text: str, old: str, new: str) -> str:
         raise Failure("old_string is empty. Quote the text to replace, or use write_file.")
     old, new = (part.replace("\r\n", "\n").removeprefix("\ufeff") for part in (old, new))
     versions = [(old, new)]
-    if all(re.match(LINE_NUMBER, line) for line in old.rstrip("\n").split("\n")):
-        versions.append((re.sub(LINE_NUMBER, "", old), re.sub(LINE_NUMBER, "", new)))
-    ways = (
-        functools.partial(replace_piece, table={}),
-        replace_lines,
-        functools.partial(replace_piece, table=LOOKALIKES),
-    )
+    if mark := re.match(r" *\d+(\t|→|[:|] ?)", old):  # line numbers, copied along from a listing
+        number = rf"(?m)^ *\d+{re.escape(mark[1])}"
+        number += "" if all(re.match(number, row) for row in old.splitlines()) else r"|^ *\d+$"
+        versions.append((re.sub(number, "", old), re.sub(number, "", new)))
+    ways: list[Callable[[str, str, str], str | None]] = [replace_piece, replace_lines]
+    ways.append(functools.partial(replace_piece, table=LOOKALIKES))
     for (quoted, wanted), way in itertools.product(versions, ways):
         if (result := way(text, quoted, wanted)) == text:
             raise Failure("That edit would change nothing.")
@@ -1207,9 +1210,12 @@ def numbered_diff(before: str, after: str) -> list[str]:
     """Rows of sign, line number and text. Only the part that differs is compared, and bluntly if it is huge."""
     import difflib
 
+    def alike(one: list[str], other: list[str]) -> int:
+        return sum(itertools.takewhile(bool, map(str.__eq__, one, other)))
+
     old, new = (text.removesuffix("\n").split("\n") if text else [] for text in (before, after))
-    start = max(len(os.path.commonprefix([old, new])) - 2, 0)
-    same_end = max(len(os.path.commonprefix([old[start:][::-1], new[start:][::-1]])) - 2, 0)
+    start = max(alike(old, new) - 2, 0)
+    same_end = max(alike(old[start:][::-1], new[start:][::-1]) - 2, 0)
     old, new = old[start : len(old) - same_end], new[start : len(new) - same_end]
     blunt = [[("replace", 0, len(old), 0, len(new))]]
     small = len(old) * len(new) < 10_000_000
@@ -1223,14 +1229,11 @@ def numbered_diff(before: str, after: str) -> list[str]:
     return rows
 
 
-# ━━ 7 Project files ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
+# ━━ 7 Project files ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
 # Notices which project files changed, and who was acting at the time. It only reads.
 
-CACHES = (
-    *(".git", ".codehamr", ".cache", ".venv", "venv", ".tox", ".nox", "__pycache__", ".pytest_cache", ".mypy_cache"),
-    *(".ruff_cache", ".hypothesis", "node_modules", ".next", ".gradle", "target", ".DS_Store", ".coverage"),
-    *("*.pyc", "*.egg-info", "*.swp", "*.codehamr-tmp"),
-)
+CACHES = """.git .codehamr .cache .venv venv .tox .nox __pycache__ .pytest_cache .mypy_cache .ruff_cache .hypothesis
+node_modules .next .gradle target .DS_Store .coverage *.pyc *.egg-info *.swp *.codehamr-tmp""".split()
 CACHE_NAME = re.compile("|".join(re.escape(name).replace(r"\*", ".*") for name in CACHES))
 TEST_PATH = re.compile(r"(^|/)(tests?/|__tests__/|specs?/|test_|conftest\.|tests?\.\w+$)|[._-](test|spec)\.[^/]*$")
 DIGESTS_PER_LOOK = 2000  # so many files are compared by content, the rest by size and time
@@ -1369,22 +1372,18 @@ class Watcher:
         return [os.path.relpath(self.root / name, self.places.project).replace(os.sep, "/") for name in names]
 
 
-# ━━ 8 Shell ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
+# ━━ 8 Shell ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
 # Runs an approved command line, and records each simple command in it: its kind, how it ended, what had changed before.
 
 # A command is a "look" (it writes nothing), a "change" (it may, and proves nothing) or a "check" (anything else).
-LOOKS = re.compile(
-    r"echo|printf|cat|ls|tree|head|tail|less|more|[ef]?grep|rg|ag|wc|pwd|cd|pushd|popd|true|false|:|test|\[\[?|stat|file"
-    r"|du|df|which|whereis|type|hash|whoami|id|uname|hostname|date|printenv|export|unset|set|shopt|local|declare|read"
-    r"|readonly|alias|umask|ulimit|exit|return|break|continue|shift|let|sleep|wait|jobs|disown|p?kill|killall|ps|pgrep"
-    r"|lsof|ss|netstat|free|nproc|seq|yes|expr|bc|cut|tr|uniq|nl|tac|rev|paste|column|fold|od|xxd|hexdump|strings|base64"
-    r"|diff|cmp|comm|jq|basename|dirname|realpath|readlink|\w+sum|man|clear|for|case|select|eval|mapfile|bat|cowsay"
-)
-CHANGES = re.compile(
-    r"cp|mv|rm|rmdir|mkdir|mktemp|touch|ln|ch(mod|own|grp)|tee|dd|truncate|patch|ed|ex|vim?|nano|install|rsync|tar|wget"
-    r"|(un|g|gun)?zip|dos2unix|unix2dos|rename|trap|source|\.|apt(-get)?|dpkg|dnf|yum|apk|pacman|brew|pipx?[\d.]*|nvm"
-    r"|pyenv|rustup|virtualenv|venv|ensurepip|deactivate|gh|xargs"
-)
+LOOKS = r"""(?x) echo|printf|cat|ls|tree|head|tail|less|more|[ef]?grep|rg|ag|wc|pwd|cd|pushd|popd|true|false|:|test
+    |\[\[?|stat|file|du|df|which|whereis|type|hash|whoami|id|uname|hostname|date|printenv|export|unset|set|shopt|local
+    |declare|read|readonly|alias|umask|ulimit|exit|return|break|continue|shift|let|sleep|wait|jobs|disown|p?kill|killall
+    |ps|pgrep|lsof|ss|netstat|free|nproc|seq|yes|expr|bc|cut|tr|uniq|nl|tac|rev|paste|column|fold|od|xxd|hexdump|strings
+    |base64|diff|cmp|comm|jq|basename|dirname|realpath|readlink|(md5|sha\d*|ck)sum|man|clear|for|case|select|eval|bat"""
+CHANGES = r"""(?x) cp|mv|rm|rmdir|mkdir|mktemp|touch|ln|ch(mod|own|grp)|tee|dd|truncate|patch|ed|ex|vim?|nano|install
+    |rsync|tar|wget|(un|g|gun)?zip|dos2unix|unix2dos|rename|trap|source|\.|apt(-get)?|dpkg|dnf|yum|apk|pacman|brew|gh
+    |pipx?[\d.]*|nvm|pyenv|rustup|virtualenv|venv|ensurepip|deactivate|mapfile"""
 WRITES_IF = {
     "sed": r"\s(-\w*i|--in-place)|[\s/']w ",
     "awk": r"inplace|system",
@@ -1392,25 +1391,17 @@ WRITES_IF = {
     "find": r"\s-(delete|exec|ok|fprint)",
     "git": r"^git (?!(--no-pager )?(status|diff|log|show|grep|blame|ls-files|rev-parse)\b)",
 }
-WRAPPERS = (
-    r"(?:(?:env|time|timeout|nice|nohup|setsid|sudo|command|builtin|exec|stdbuf|npx|xargs|(?:uv|poetry|pipenv) run"
-)
-WRAPPERS += (
-    r"|(?:\S*/)?python[\d.]* (?:-[A-Za-z] )*?-m)(?: (?:-\S*|\d\S*|KILL|{}))*(?: |$)|[A-Za-z_]\w*\+?=\S*(?: |$))*"
-)
-HOUSEKEEPING = re.compile(
-    r"(npm|pnpm|yarn|bun|uv|poetry|pipenv|cargo|go|gem|bundle|composer|conda|mamba|micromamba|dotnet)( -\S+)* "
-    r"(i|ci|(un)?install|add|remove|update|upgrade|sync|lock|init|new|create|get|fetch|restore|mod|pip|venv|env|activate"
-    r"|list|ls|show|info|view|tree|version|help|clean|config)( |$)|yarn$|(npm|yarn|pnpm) run$|make (clean|install|help|-n)\b"
-    r"|(black|isort|gofmt|rustfmt|prettier|clang-format|autopep8|(ruff|cargo|go) (format|fmt))\b(?!.* --check)"
-    r"|.* --(version|help|collect-only|co|dry-run|list|listTests|no-run)( |$)|(?!.*test)\S+ -([vVh]|version)$"
-    r"|(perl|ruby) -\w*[pni]\w* "
-)
-IDLE_WORDS = re.compile(
-    r"print\w*|console|log|puts|say|echo|import|from|as|with|for|in|if|else|is|not|and|pass|assert|True|true|None|const"
-    r"|let|var|sys|os|time|json|re|process|stdout|stderr|exit|version\w*|executable|open|read\w*|write\w*|close|Path"
-    r"|pathlib|fs|replace|sub|str|len|repr|range|join|format|strip|split\w*|sleep|listdir|getcwd|path|exists|[a-z]"
-)
+HOUSEKEEPING = r"""(?x) (npm|pnpm|yarn|bun|uv|poetry|pipenv|cargo|go|gem|bundle|composer|conda|\w*mamba|dotnet)
+    (\ -\S+)*\ (i|ci|(un)?install|add|remove|update|upgrade|sync|lock|init|new|create|get|fetch|restore|mod|pip|venv|env
+        |activate|list|ls|show|info|view|tree|version|help|clean|config)(\ |$)
+    | yarn$ | (npm|yarn|pnpm)\ run$ | make\ (clean|install|help|-n)\b | (perl|ruby)\ -\w*[pni]\w*\ \S
+    | (black|isort|gofmt|rustfmt|prettier|clang-format|autopep8|(ruff|cargo|go)\ (format|fmt))\b(?!.*\ --check)
+    | .*\ --(version|help|collect-only|co|dry-run|list|listTests|no-run)(\ |$) | (?!.*test)\S+\ -([vVh]|version)$"""
+WRAPPERS = r"""(?x) ^( [A-Za-z_]\w*\+?=\S*(\ |$) | ( env|time|timeout|nice|nohup|setsid|sudo|command|builtin|exec|stdbuf
+    |npx|xargs|(uv|poetry|pipenv)\ run|(\S*/)?python[\d.]*\ (-[A-Za-z]\ )*?-m ) (\ (-\S*|\d\S*|KILL|{}))* (\ |$) )*"""
+IDLE_WORDS = r"""(?x) print\w*|console|log|puts|say|echo|import|from|as|with|for|in|if|else|is|not|and|pass|assert|True
+    |true|None|const|let|var|sys|os|time|json|re|process|stdout|stderr|exit|version\w*|executable|open|read\w*|write\w*
+    |close|Path|pathlib|fs|replace|sub|str|len|repr|range|join|format|strip|split\w*|sleep|listdir|getcwd|path|[a-z]"""
 TOKEN = r"""(?P<redirect>\d*[<>]&[\d-]+)|(?P<file>(?:\d*|&)[<>]+[|-]? *)?(?P<word>(?:[^\s'"\\;&|()<>]|\\.|'[^']*'"""
 TOKEN += r"""|"(?:[^"\\]|\\.)*")+)|(?P<operator>&&|[;&|()\n])"""
 REDIRECTS_TO_FILE = r">(?!\s*(&[\d-]|/dev/null))"
@@ -1418,6 +1409,7 @@ PIPE = r"(?<![|>])\|(?!\|)"
 SUBSTITUTION = r"[$<>]\(|`"
 HEADER = r"(?:for|case|select|eval) "
 ESCAPE_SEQUENCE = r"\x1b(?:\[[0-?]*[ -/]*[@-~]|[\]P^_][^\x07\x1b\n]*(?:\x07|\x1b\\)?|[ -/]*[0-~])"
+BY_THE_USER = "interrupted by the user"
 MAX_REPORTS, MAX_LOOKS = 20_000, 16  # for one call; a long loop must not crawl
 
 # Before each simple command, and when a shell or subshell ends, bash reports on descriptor 198 and waits for a byte on
@@ -1464,7 +1456,7 @@ def script_kind(code: str) -> str:
     bare = re.sub(r"""(?s)'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|#[^\n]*""", "", code.replace("require('fs')", "fs"))
     names = set(re.findall(r"\b[A-Za-z_]\w*", bare)) - set(re.findall(r"\b(\w+) *=[^=]", bare))
     edits = re.search(r"""write_text|writeFile|open\([^)]*['"][wax]b?['"]""", code) and "assert" not in bare
-    return "change" if edits or all(map(IDLE_WORDS.fullmatch, names)) else "check"
+    return "change" if edits or all(re.fullmatch(IDLE_WORDS, name) for name in names) else "check"
 
 
 def line_kind(line: str, depth: int = 0) -> str:
@@ -1485,7 +1477,7 @@ def command_kind(text: str, depth: int = 0) -> str:
     commands = simple_commands(head)[0]
     words = [unquoted(word) for word in commands[0]] if commands and not head.startswith("((") else []
     joined = re.sub(r"^/(usr|bin|sbin|opt)/(\S*/)?", "", " ".join(re.sub(r"\s", "_", word) for word in words))
-    line = re.sub(f"^{WRAPPERS}", "", joined)
+    line = re.sub(WRAPPERS, "", joined)
     words = words[len(words) - len(line.split()) :] if line and not joined.startswith("command -") else [":"]
     program, line = words[0].rpartition("/")[2], re.sub(r"^\S*/", "", line)
     own = words[0] != program and not re.match(r"/(usr|bin|sbin|opt)/|.*/bin/", words[0])  # ./test is not test
@@ -1497,9 +1489,9 @@ def command_kind(text: str, depth: int = 0) -> str:
     if re.fullmatch(r"(ba|da|z|k)?sh", program) and depth < 5:
         given = next((word for flag, word in zip(words, words[1:]) if re.fullmatch(r"-\w*c\w*", flag)), inline)
         return "check" if given is None else line_kind(given, depth)
-    if not own and (LOOKS.fullmatch(program) or (program in WRITES_IF and not re.search(WRITES_IF[program], line))):
+    if not own and (re.fullmatch(LOOKS, program) or (program in WRITES_IF and not re.search(WRITES_IF[program], line))):
         return "change" if re.search(REDIRECTS_TO_FILE, text) else "look"
-    if (not own and (CHANGES.fullmatch(program) or program in WRITES_IF)) or HOUSEKEEPING.match(line):
+    if (not own and (re.fullmatch(CHANGES, program) or program in WRITES_IF)) or re.match(HOUSEKEEPING, line):
         return "look" if re.fullmatch(r"(source|\.) \S*/activate", " ".join(words)) else "change"
     if re.fullmatch(r"python[\d.]*|node|bun|deno|perl|ruby|php", program):
         if option is not None and all(word.startswith("-") for word in words[1:option]):
@@ -1512,17 +1504,15 @@ class Command:
     """One simple command, as reported just before it ran; `statuses` are still those of the pipeline before it."""
 
     def __init__(self, text: str, folder: str = "", statuses: str = "0", job: str = "", function: str = "") -> None:
-        self.text, self.folder, self.job, self.function = text, folder, job, function
+        self.text, self.job, self.function = text, job, function
+        self.name = text if "\n" in text else re.sub(r" (\d*|&)(>>?|>&) ?[^\s'\"]+(?=$| \d*>)", "", text)
+        self.key = (folder, self.name)  # what makes two runs the same command
         self.statuses = [int(status) for status in re.findall(r"\d+", statuses)] or [0]
         self.kind = command_kind(text)
         self.status: int | None = None  # None while nobody has seen it end
         self.detached = False
         self.clock = 0  # the length of the watcher's journal when it started
-        self.printed_before = ""
-
-    @functools.cached_property
-    def name(self) -> str:
-        return self.text if "\n" in self.text else re.sub(r" (\d*|&)(>>?|>&) ?[^\s'\"]+(?=$| \d*>)", "", self.text)
+        self.preface = ""  # what the call had printed by then
 
 
 class Output:
@@ -1569,11 +1559,15 @@ class Trace:
         earlier = self.shells.setdefault(shell, [])
         if command.kind in ("check", "opaque") and not (earlier and earlier[-1].text == command.text):
             self.hand_over("check")
-        elif command.kind == "change" and not (self.actor == "check" and command.text.startswith("tee ")):
+        elif command.kind == "change" and not (self.actor == "check" and self.is_filter(command)):
             self.hand_over("tool")
-        command.clock, command.printed_before = len(self.watcher.journal), self.printed
+        command.clock, command.preface = len(self.watcher.journal), self.printed
         earlier.append(command)
         self.commands.append(command)
+
+    def is_filter(self, command: Command) -> bool:
+        """What stands behind a pipe runs alongside the check, and what it saves is the check's report."""
+        return bool(re.search(rf"{PIPE}\s*{re.escape(command.text.partition(' ')[0])}\b", self.line))
 
     def take(self, report: bytes) -> bytes:
         fields = report.decode(errors="replace").split("\1", 6)
@@ -1696,9 +1690,10 @@ def follow(process: subprocess.Popen[bytes], trace: Trace, pipes: list[int], sec
     """Takes output and reports until the shell itself ends, and returns "", or until the time is up."""
     output, reports, answers = pipes
     watched, pending = [output, reports] if sys.platform != "win32" else [output], b""
-    deadline = (shown := time.monotonic()) + seconds
+    deadline, pause = (shown := time.monotonic()) + seconds, 0.0
     while process.poll() is None:
-        ready = readable(watched, 0.05 if output in watched and "top" not in trace.endings else 0.0002)
+        ready = readable(watched, pause)
+        pause = 0.0001 if ready else min(pause * 2 + 0.0001, 0.05)  # a shell mostly ends right after a sign of life
         if output in ready:
             trace.output.add(data := os.read(output, 1 << 16))
             watched = watched if data else watched[1:]
@@ -1715,6 +1710,7 @@ def follow(process: subprocess.Popen[bytes], trace: Trace, pipes: list[int], sec
 
 def run_shell(line: str, seconds: float, room: int, watcher: Watcher, emit: Emit) -> Run:
     import shutil
+    import subprocess
 
     bash, folder = shutil.which("bash"), watcher.places.project
     if not bash and not os.path.exists("/bin/sh"):
@@ -1722,22 +1718,20 @@ def run_shell(line: str, seconds: float, room: int, watcher: Watcher, emit: Emit
     trace, stopped = Trace(line, watcher, Output(room)), ""
     descriptors = reports, reporting, listening, answers = (*os.pipe(), *os.pipe())
     try:
-        if bash and sys.platform != "win32":  # the shell holds both ends of one pipe, so that it never breaks
+        shared = descriptors[:3] if bash and sys.platform != "win32" else ()
+        if shared:  # the shell holds both ends of the first pipe, so that it never breaks
             moves = f"exec 197<&{reports} 198>&{reporting} 199<&{listening} {reports}<&- {reporting}>&- {listening}<&-"
-            arguments, shared = (
-                [bash, "-c", f"{moves}; {' '.join(TRACER.splitlines())}\n{line}", "bash"],
-                descriptors[:3],
-            )
+            line = f"{moves}; {' '.join(TRACER.split())}\n{line}"
         else:
-            arguments, shared = [bash or "/bin/sh", "-c", line], ()
             (whole := Command(line)).kind = line_kind(line)
             trace.begin(whole)
-        process = spawn(arguments, folder, stderr=-2, pass_fds=shared, bufsize=0)  # -2 is subprocess.STDOUT
+        arguments = [bash or "/bin/sh", "-c", line, "bash" if bash else "sh"]
+        process = spawn(arguments, folder, stderr=subprocess.STDOUT, pass_fds=shared, bufsize=0)
         assert process.stdout
         try:
             stopped = follow(process, trace, [process.stdout.fileno(), reports, answers], seconds, emit)
         except KeyboardInterrupt:
-            stopped = "interrupted by the user"
+            stopped = BY_THE_USER
         finally:
             if stopped or process.returncode is None:
                 kill_tree(process, folder)
@@ -1756,7 +1750,7 @@ def run_shell(line: str, seconds: float, room: int, watcher: Watcher, emit: Emit
     return Run(trace.output.text(), status, stopped, trace.checks(status), echoes)
 
 
-# ━━ 9 Permission ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
+# ━━ 9 Permission ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
 # Every command, write and outside read passes `require`. An approval covers what was shown and is never stored.
 
 EDITS = ("edit", "")  # the grant for edits inside the project; a command's is ("run", its text)
@@ -1770,7 +1764,7 @@ class Gate:
     def __init__(self, yolo: bool, readonly: bool, ask: Ask, emit: Emit) -> None:
         self.everything, self.readonly, self.ask, self.emit = yolo, readonly, ask, emit
         self.grants: set[tuple[str, str]] = set()
-        self.unasked = False  # whether this turn needed somebody to ask, and had nobody
+        self.unasked = False  # whether this turn had a question and nobody to put it to
 
     def asks(self, grant: tuple[str, str] | None) -> bool:
         return not (self.everything or grant in self.grants)
@@ -1783,7 +1777,7 @@ class Gate:
         always = "" if not grant else ", [a]lways allow edits" if grant == EDITS else ", [a]lways this command"
         try:
             while True:
-                answer = self.ask(f"{wish}? [y]es{always}, [e]verything, [n]o and why")
+                answer = self.ask(f"{wish}? [y]es{always}, [e]verything, [n]o [reason]")
                 if refusal := re.fullmatch(r"(?is)no?\b[\s,:.-]*(.*)", answer):
                     raise Denied(f"The user said no. {refusal[1] or 'Do not try it again; find another way or stop.'}")
                 if answer.lower() in ("y", "yes", "e", "everything") or (grant and answer.lower() in ("a", "always")):
@@ -1803,14 +1797,14 @@ def edit_grant(file: Path, project: Path) -> tuple[str, str] | None:
     return EDITS if inside and not {".git", ".codehamr"} & set(inside) else None
 
 
-# ━━ 10 Receipts ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
+# ━━ 10 Receipts ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
 # Judges a final reply against the turn's own record of commands, statuses and files. The reply only points into it.
 
 NAMES_A_TEST = r"(?i)(?<!la)(?<!con)test|(?<!in)(?<!re)spec(?![it])|check(?!out|sum|point)|\b(jest|mocha|tox|nox)\b"
 NOT_FOUND = r"(?m): No module named [\w.]+$|Missing script: |No rule to make target .(test|check)|: can't open file "
+CUT_OFF = 141  # the status of a command that wrote to a closed pipe
 LABEL = r"(?im)(?:^[ \t>#*_`+-]*|(?<=[.!]) +[*_`]*){}[*_`]*[ \t]*:(?:[*_]+(?=\s)|\*\*)?"
 FENCE = r"(?s)```(?:[\w-]*\n)?(.*?)(?:```|$)"
-WAY_OUT = "If no check can pass, reply with a line `Unverified: <reason>`."
 
 
 def labelled(label: str, reply: str) -> list[str]:
@@ -1849,16 +1843,25 @@ def fault_of(run: Run) -> str:
     for check in run.checks:
         if check.status is None:
             return f"the result of `{brief(check.name, 60)}` is hidden; run it as a command of its own"
-        if check.status == 141:
+        if check.status == CUT_OFF:
             return f"`{brief(check.name, 60)}` was cut off by a closed pipe; use tail, not head"
         if check.status:
             return f"`{brief(check.name, 60)}` failed with status {check.status}"
     return f"it ended with status {run.status}" if run.status else ""
 
 
-class Proof(NamedTuple):
-    checks: list[Command]
-    line: str
+class Outcome(NamedTuple):
+    """How a final reply ends the turn. With `advice`, the model may try again instead."""
+
+    status: str
+    reason: str = ""
+    advice: str = ""
+    checks: tuple[Command, ...] = ()
+    receipt: str = ""
+
+
+def rejection(reason: str, advice: str) -> Outcome:
+    return Outcome("unverified", reason, f"{advice} If no check can pass, reply with a line `Unverified: <reason>`.")
 
 
 class Ledger:
@@ -1868,12 +1871,13 @@ class Ledger:
         self.watcher = watcher
         self.runs: list[Run] = []  # each with its output as the model saw it
         self.history: list[Command] = []  # the checks that really ran, in order
+        self.seen: set[int] = set()  # calls with their results, and the state of the files and the context then
         self.tried_writing = self.was_denied = False
         watcher.begin_turn()
 
     def record(self, run: Run) -> Run:
         fault = fault_of(run) if run.stopped or not run.status else ""
-        status_line = f"[exit status {run.status}{', but ' * bool(fault and not run.status)}{'; ' * bool(fault and run.status)}{fault}]"
+        status_line = f"[exit status {run.status}{fault and (': ' if run.status else ', but ')}{fault}]"
         missing = len(run.output) < 1000 and re.search(NOT_FOUND, run.output)
         self.history += [check for check in run.checks if check.status != 127 and not (check.status and missing)]
         self.runs.append(run._replace(output=f"{run.output.rstrip()}\n{status_line}".lstrip("\n")))
@@ -1883,81 +1887,68 @@ class Ledger:
         return bool(re.search(NAMES_A_TEST, check.name.replace(str(self.watcher.places.project), "")))
 
     def still_red(self) -> list[Command]:
-        latest = {(check.folder, check.name): check for check in self.history}
+        latest = {check.key: check for check in self.history}
         return [check for check in latest.values() if check.status != 0]
 
     def stale(self, check: Command) -> list[str]:
         return self.watcher.shown(dict.fromkeys(self.watcher.journal[check.clock :]))
 
-    def objection(self, run: Run) -> str:
-        """The rule that keeps a call from being a receipt, and what to do about it."""
+    def objection(self, run: Run) -> Outcome | None:
+        """The rule that keeps a call from being a receipt."""
         if not run.checks:
-            return "that output is not from a check; printing, looking, editing and installing prove nothing. Run the tests or the program."
+            return rejection("the quote is not from a check", "Printing or looking proves nothing: run the code.")
         if fault := fault_of(run):
-            return f"that call did not pass: {fault}. Fix the cause and run the check again."
+            return rejection(f"the quoted call did not pass: {fault}", "Fix the cause and run the check again.")
         if changed := self.stale(run.checks[-1]):
-            return (
-                f"{some(changed, 4)} changed after that check began. Run the check again, and change nothing after it."
-            )
+            return rejection(f"{some(changed, 4)} changed after the check began", "Run it again, as your last action.")
         last_test = next(filter(self.is_test, self.history[::-1]), None)
         for red in self.still_red():
-            if red is last_test or any((red.folder, red.name) == (check.folder, check.name) for check in run.checks):
-                return f"the last run of `{brief(red.name, 60)}` did not pass. Make it pass, and quote that run."
-        return ""
+            if red is last_test or red.key in (check.key for check in run.checks):
+                return rejection(f"the last run of `{brief(red.name, 60)}` did not pass", "Make it pass and quote it.")
+        return None
 
-    def judge(self, offers: list[str]) -> Proof | str:
-        """A proof, or why there is none."""
+    def judge(self, offers: list[str]) -> Outcome:
         if not offers:
-            what = "files changed" if self.watcher.changed() else "you tried to change a file, and nothing changed"
-            return f"{what}, but there is no receipt. Finish the work, run a real check, and end with `Receipt: <a line of its output>`."
+            what = "files changed" if self.watcher.changed() else "a write or edit changed nothing"
+            advice = "Finish the work, run a real check, and end with `Receipt: <a line of its output>`."
+            return rejection(f"{what}, and there is no receipt", advice)
         if any(run.checks for run in self.runs):
             self.watcher.look("user")
-        objections = []
         every_reading = [reading for offer in offers[::-1] for reading in readings(offer)]
+        objections = []
         for run, reading in itertools.product(self.runs[::-1], every_reading):
             if not quoted_line(reading, run.output):
                 continue
-            if objection := self.objection(run):
-                objections.append(objection)
-                continue
-            fresh = [check for check in run.checks if not self.stale(check)]
-            if line := quoted_line(reading, run.output, fresh[0].printed_before):
-                echoed = any(reading[-1] in echo for echo in run.echoes)  # the model's words are no evidence
-                return Proof(fresh, run.output.rpartition("\n")[2] if echoed else line)
-            objections.append("that line was printed before the check began. Quote the check's own output.")
-        return (
-            objections
-            or ["that text is in no command output of this turn. Run a check and copy one line of its output exactly."]
-        )[0]
+            fresh = tuple(check for check in run.checks if not self.stale(check))
+            if not (objection := self.objection(run)) and (line := quoted_line(reading, run.output, fresh[0].preface)):
+                echoed = any(reading[-1] in echo for echo in run.echoes)  # the model's own words are no evidence
+                return Outcome("verified", checks=fresh, receipt=run.output.rpartition("\n")[2] if echoed else line)
+            objections.append(objection or rejection("the quote was printed before the check", "Quote the check."))
+        unknown = rejection("the quote is in no command output of this turn", "Run a check and copy a line exactly.")
+        return objections[0] if objections else unknown
 
-    def judge_pinned(self, run: Run) -> Proof | str:
+    def judge_pinned(self, run: Run) -> Outcome:
         """The user wrote this command, so its own exit status may speak for what the tracer cannot see."""
         fault = fault_of(run._replace(checks=[check for check in run.checks if check.status]))
         if not fault and run.checks and (changed := self.stale(run.checks[-1])):
             fault = f"it changed {some(changed, 4)} while it ran"
         if fault:
-            return f"the pinned check did not pass: {fault}. Fix the cause, then reply again.\n{run.output}\n"
-        return Proof(run.checks, run.output.split("\n")[-2:][0].strip())
+            return rejection(f"the pinned check did not pass: {fault}", f"\n{run.output}\nFix that, then reply again.")
+        return Outcome("verified", checks=tuple(run.checks), receipt=run.output.split("\n")[-2:][0].strip())
 
-    def red_green(self, proof: Proof) -> bool:
-        def turned(red: Command, green: Command) -> bool:
-            between = self.watcher.journal[red.clock : green.clock]
-            same = (red.folder, red.name) == (green.folder, green.name) and self.history.index(
-                red
-            ) < self.history.index(green)
-            return same and not any(map(TEST_PATH.search, between))
+    def went_green(self, check: Command) -> bool:
+        """Whether the same command failed earlier, and no test has changed since."""
+        earlier = itertools.takewhile(lambda other: other is not check, self.history)
+        reds = [other for other in earlier if other.key == check.key and other.status not in (0, None, CUT_OFF)]
+        return bool(reds) and not any(map(TEST_PATH.search, self.watcher.journal[reds[-1].clock : check.clock]))
 
-        return any(
-            turned(red, green) for red in self.history if red.status not in (0, None, 141) for green in proof.checks
-        )
-
-    def facts(self, proof: Proof | None) -> Json:
+    def facts(self, outcome: Outcome) -> Json:
         changed = self.watcher.changed()
         altered = [name for name in changed if self.watcher.original[name] is not None and TEST_PATH.search(name)]
         return {
-            "check": " && ".join(dict.fromkeys(check.name for check in proof.checks)) if proof else "",
-            "receipt": proof.line if proof else "",
-            "red_green": bool(proof and self.red_green(proof)),
+            "check": " && ".join(dict.fromkeys(check.name for check in outcome.checks)),
+            "receipt": outcome.receipt,
+            "red_green": any(map(self.went_green, outcome.checks)),
             "changed": self.watcher.shown(changed),
             "tests_changed": self.watcher.shown(altered),
             "still_red": [check.name for check in self.still_red() if self.is_test(check)],
@@ -1969,12 +1960,17 @@ def verdict(status: str, reason: str = "", **facts: Any) -> Json:
     return {"status": status, "reason": reason, **blank, "input_tokens": 0, "output_tokens": 0, "cost": 0, **facts}
 
 
-# ━━ 11 Context and sessions ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
-# The conversation only grows at its end, on disk as in requests, until one large shrink makes room.
+# ━━ 11 Sessions ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
+# The conversation as steps, in memory and on disk. Whatever was saved loads again, and every call gets a result.
 
 SESSION_FORMAT = 1
-DENSE_BYTES = bytes(byte for byte in range(256) if not (chr(byte).islower() and byte < 128) and byte != 32)
+DENSE_BYTES = bytes(byte for byte in range(256) if byte not in b" abcdefghijklmnopqrstuvwxyz")
 INTERRUPTED = "[interrupted: this call may have run in part, or not at all]"
+
+
+def texts(items: list[Json]) -> list[Any]:
+    """What a chat template shows of the items."""
+    return [item[key] for item in items for key in ("content", "summary", "arguments", "output") if key in item]
 
 
 def weigh(value: Any) -> float:
@@ -1982,11 +1978,6 @@ def weigh(value: Any) -> float:
     data = json.dumps(value, ensure_ascii=False).encode(errors="replace")
     words, other = len(data.translate(None, DENSE_BYTES)), len(data.translate(None, b"0123456789"))
     return words / 4.5 + (other - words) / 2 + (len(data) - other)
-
-
-def fewest_tokens(value: Any) -> float:
-    """No tokenizer gets by with less."""
-    return len(re.sub(r"(.)\1{3,}", "", json.dumps(value, ensure_ascii=False))) / 8
 
 
 class Step:
@@ -1997,7 +1988,7 @@ class Step:
 
     @functools.cached_property
     def weight(self) -> float:
-        return weigh([[item.get(key) for key in ("content", "summary", "arguments", "output")] for item in self.items])
+        return weigh(texts(self.items)) + 8 * len(self.items)  # the template wraps each item
 
     def add(self, item: Json) -> None:
         self.items.append(item)
@@ -2028,32 +2019,6 @@ def result_item(call_id: str, output: str) -> Json:
     return {"type": "function_call_output", "call_id": call_id, "output": output}
 
 
-def shrunk(steps: list[Step], budget: float) -> list[Step]:
-    """Keeps the newest tenth of the budget whole and makes stubs of the rest. Stubs and earlier prompts may then take a
-    fifth each, oldest out first. The current prompt always stays, and the newest step whenever it can."""
-    prompt = next(step for step in steps[::-1] if step.author == "user")
-    newest, boundary, spent = steps[-1], len(steps) - 1, 0.0
-    while boundary and (spent := spent + steps[boundary - 1].weight) < budget / 10:
-        boundary -= 1
-    kept = [step.stubbed() for step in steps[:boundary]] + steps[boundary:]
-    longest = int(budget * 4)
-    while newest is not prompt and prompt.weight + kept[-1].weight > budget and longest > 40:
-        kept[-1] = newest.stubbed(longest := longest * 2 // 3)
-    if prompt.weight + kept[-1].weight > budget and newest is not prompt:
-        kept.pop()
-    for users in (False, True):
-        loose = [step for step in kept[:-1] if (step.author == "user") == users and step is not prompt]
-        held, total = sum(step.weight for step in loose), sum(step.weight for step in kept)
-        allowed = budget / 3 if held <= budget / 3 or users else budget / 5  # dropping breaks the cache, so drop well
-        gone = set()
-        for step in loose:
-            if held > allowed or total > budget * 0.8:
-                gone.add(step)
-                held, total = held - step.weight, total - step.weight
-        kept = [step for step in kept if step not in gone]
-    return list(itertools.dropwhile(lambda step: step.author != "user", kept))
-
-
 class Session:
     """The conversation and its file. Each process writes a file of its own, even when it resumes another's."""
 
@@ -2063,6 +2028,7 @@ class Session:
         self.steps: list[Step] = []
         self.call_ids: set[str] = set()
         self.totals: Json = {"input_tokens": 0, "output_tokens": 0, "cost": 0}
+        self.scale = 1.0  # the server's tokens for each one that `weigh` guesses
         self.path: Path | None = None
         self.saving = True
 
@@ -2083,6 +2049,7 @@ class Session:
             self.steps[-1].add(record["item"])
         elif kind == "usage":
             self.totals = {key: total + record[key] for key, total in self.totals.items()}
+            self.scale = record.get("scale", self.scale)
 
     def record(self, record: Json) -> None:
         if self.saving:
@@ -2094,9 +2061,12 @@ class Session:
                 self.emit("notice", text=f"This session is not being saved ({cause(error)}).")
         self.apply(record)
 
+    def add(self, author: str, items: list[Json]) -> None:
+        self.record({"type": "step", "author": author, "items": items})
+
     def create(self) -> Path:
         head = {"type": "session", "format": SESSION_FORMAT, "instructions": self.instructions}
-        records = (head, self.snapshot(self.steps), {"type": "usage", **self.totals})
+        records = (head, self.snapshot(self.steps), {"type": "usage", **self.totals, "scale": self.scale})
         path = self.places.own(f"sessions/{self.id}.jsonl")
         write_whole(path, hide("".join(json.dumps(record) + "\n" for record in records)).encode(), 0o600)
         return path
@@ -2106,7 +2076,7 @@ class Session:
         if not files:
             raise Failure("This project has no session to resume. Leave out --resume to begin one.")
         records = json_lines(latest := max(files, key=lambda path: path.stat().st_mtime_ns))
-        head = next(records, None)
+        head = pick(dict, next(records, None))
         if pick(int, head, "format") != SESSION_FORMAT:
             raise Failure(f"{latest} is damaged or was written by a newer codehamr. Update, or move the file away.")
         for record in itertools.chain([head], records):
@@ -2125,149 +2095,58 @@ class Session:
         return items
 
 
-# ━━ 12 Agent loop ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
-# Emits events and asks questions, and knows nothing of the terminal. KeyboardInterrupt cancels a turn at any moment.
+# ━━ 12 Context ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
+# Each request is the last one plus new items, so the server's cache holds, until one large shrink makes room.
 
 
-class Agent:
-    def __init__(self, options: argparse.Namespace, emit: Emit, ask: Ask) -> None:
-        self.options, self.listener, self.log = options, emit, False
-        self.places = Places()
-        self.config = Config(self.places)
-        self.gate = Gate(options.yolo, options.readonly, ask, self.emit)
-        self.watcher = Watcher(self.places)
-        self.ledger = Ledger(self.watcher)
-        self.seen: set[int] = set()  # calls with their results, since the last change or shrink
-        self.hinted = False
-        named = options.model in self.config.profiles
-        self.first_profile = options.model if named else self.config.active
-        self.url = os.environ.get("CODEHAMR_URL", "").strip()  # it overrides the first profile only
-        self.use(self.first_profile, "" if named else options.model)
-        self.clear()
-        if options.resume:
-            self.session.resume()
-        if self.config.logging:
-            with contextlib.suppress(OSError):
-                write_whole(self.places.own("log.txt"), b"", 0o600)
-                self.log = True
+def shrunk(steps: list[Step], budget: float) -> list[Step]:
+    """Keeps the newest tenth of the budget whole and makes stubs of the rest; then the oldest stubs go, and last the
+    earlier prompts. The current prompt always stays, and as much of the newest step as fits."""
+    prompt = next(step for step in steps[::-1] if step.author == "user")
+    newest, boundary, spent = steps[-1], len(steps) - 1, 0.0
+    while boundary and (spent := spent + steps[boundary - 1].weight) < budget / 10:
+        boundary -= 1
+    kept, longest = [step.stubbed() for step in steps[:boundary]] + steps[boundary:], int(budget * 4)
+    while newest is not prompt and prompt.weight + kept[-1].weight > budget and longest > 40:
+        kept[-1] = newest.stubbed(longest := longest * 2 // 3)
+    if newest is not prompt and prompt.weight + kept[-1].weight > budget:
+        kept.pop()
+    for prompts in (False, True):
+        loose = [step for step in kept[:-1] if (step.author == "user") == prompts and step is not prompt]
+        held, total = sum(step.weight for step in loose), sum(step.weight for step in kept)
+        allowed = budget / 3 if held <= budget / 3 or prompts else budget / 6  # dropping costs the whole cache
+        gone = set()
+        for step in loose:
+            if held > allowed or total > budget * 0.8:
+                gone.add(step)
+                held, total = held - step.weight, total - step.weight
+        kept = [step for step in kept if step not in gone]
+    return list(itertools.dropwhile(lambda step: step.author != "user", kept))
 
-    def use(self, name: str, model: str = "") -> None:
-        url = self.url if name == self.first_profile else ""
-        self.client = Client(self.config.profile(name, None if self.options.yolo else self.gate.ask, model, url))
-        self.scale, self.last_input = 1.0, 0  # the server's tokens for each of ours, and its last count
 
-    def clear(self) -> None:
-        self.session = Session(self.places, session_instructions(self.places, self.pinned, self.emit), self.emit)
-        self.last_input = 0
+class Context:
+    """One session in the window of one client."""
 
-    @property
-    def pinned(self) -> str:
-        return self.options.check or self.config.check
-
-    @property
-    def fields(self) -> Json:
-        return {"instructions": self.session.instructions, "tools": TOOLS, "session_id": self.session.id}
-
-    def emit(self, kind: str, **fields: Any) -> None:
-        if self.log and kind not in (*DELTAS.values(), "phase", "output"):
-            with contextlib.suppress(OSError):
-                entry = "\n".join(f"  {key}: {value}" for key, value in fields.items())
-                append_line(self.places.own("log.txt"), f"{time.strftime('%H:%M:%S')} {kind}\n{entry}")
-        self.listener(kind, **fields)
-
-    def turn(self, prompt: str) -> Json:
-        """Always ends in a verdict."""
-        self.ledger, self.seen, self.gate.unasked = Ledger(self.watcher), set(), False
-        before, proof = self.session.totals, None
-        try:
-            self.begin(prompt)
-            outcome = self.loop()
-            proof = outcome if isinstance(outcome, Proof) else None
-            status, reason = (
-                ("verified", "") if proof else ("unverified", str(outcome)) if outcome else ("unchanged", "")
-            )
-        except KeyboardInterrupt:
-            status, reason = "cancelled", ""
-        except (Failure, OSError) as error:
-            status, reason = "error", hide(cause(error))
-        facts = self.ledger.facts(proof) | {key: round(self.session.totals[key] - before[key], 9) for key in before}
-        ending = verdict(status, reason, **facts | ({"check": self.pinned} if proof and self.pinned else {}))
-        if self.session.path:
-            self.session.record({"type": "verdict", **ending})
-        self.emit("verdict", **ending)
-        return ending
-
-    def begin(self, prompt: str) -> None:
-        self.emit("prompt", text=prompt)
-        self.emit("phase", text="asking the server")
-        self.client.survey(self.emit)
-        step = Step("user", [message("user", prompt)])
-        self.require_room(step)
-        self.session.record({"type": "step", "author": step.author, "items": step.items})
-
-    def loop(self) -> Proof | str | None:
-        """Returns a proof, why there is none, or None if none was needed."""
-        stalls, rejections, unfinished = 0, 0, ""
-        for _ in range(self.options.max_steps):
-            text, calls, cut = self.step()
-            if calls:
-                stall = "" if sum([self.answer(call) for call in calls]) else "kept repeating the same calls"
-            elif cut or not text.strip():
-                stall = "kept running into the output limit" if cut else "kept sending empty replies"
-                self.note(f"Your reply was cut off. Go on, briefly. If it was a call: {SMALLER}" if cut else EMPTY)
-                unfinished += text
-            else:
-                self.emit("reply", text=unfinished + text)
-                outcome, final = self.conclude(unfinished + text)
-                if final or not isinstance(outcome, str) or rejections == MAX_REJECTIONS:
-                    return outcome.partition(". ")[0] if isinstance(outcome, str) and not final else outcome
-                self.emit("rejection", text=outcome)
-                self.note(f"Not accepted: {outcome} {WAY_OUT}")
-                stall, rejections, unfinished = "", rejections + 1, ""
-            stalls = stalls + 1 if stall else max(stalls - 0.5, 0)
-            if stalls >= MAX_STALLS:
-                return f"stopped, because the model {stall}"
-        return f"stopped at the limit of {self.options.max_steps} steps"
-
-    def conclude(self, reply: str) -> tuple[Proof | str | None, bool]:
-        """The outcome of a final reply, and whether the model gets no chance to mend it."""
-        offers, gave_up = labelled("Receipt", reply), labelled("Unverified", reply)
-        changed = self.watcher.changed()
-        needed = offers or changed or self.ledger.tried_writing or (self.pinned and self.options.print)
-        excuse = gave_up and "the model says: " + brief(gave_up[-1].strip().partition("\n")[0].strip("*_` "), 300)
-        if self.gate.unasked:
-            return "a call was denied, with nobody to ask; --yolo approves everything", True
-        if needed and self.pinned:
-            try:
-                run = self.shell(self.pinned, MAX_COMMAND_SECONDS, approved=bool(self.options.check))
-            except Denied:
-                return "the pinned check was not allowed to run; --yolo approves it", True
-            self.emit("result", tool="bash", text=run.output, failed=bool(run.status))
-            outcome = self.ledger.judge_pinned(run)
-            return (excuse, True) if excuse and isinstance(outcome, str) else (outcome, False)
-        if excuse or (needed and self.ledger.was_denied and not changed and not offers):
-            return excuse or "the change was denied", True
-        return (self.ledger.judge(offers) if needed else None), False
-
-    def note(self, text: str) -> None:
-        self.session.record({"type": "step", "author": "codehamr", "items": [message("user", NOTE + text)]})
+    def __init__(self, session: Session, client: Client, watcher: Watcher, emit: Emit) -> None:
+        self.session, self.client, self.watcher, self.emit = session, client, watcher, emit
+        self.fields = {"instructions": session.instructions, "tools": TOOLS, "session_id": session.id}
+        self.harness = weigh([session.instructions, TOOLS])
+        self.shrinks = self.last_count = 0
 
     def budget(self) -> float:
-        """The weight that the conversation may have, after the instructions, the schemas and room for a reply."""
+        """The weight that the steps may have, after the instructions, the schemas and room for a reply."""
         window, wish = self.client.window, self.client.profile.max_tokens
-        reserve = max(min(window / 5, MAX_REPLY_TOKENS), min(wish, window / 2))
-        return (window - reserve) / self.scale - self.harness(self.session.instructions)
+        reserve = max(min(window / 5, MAX_REPLY_TOKENS), window / 10, min(wish, window / 2))
+        return (window - reserve) / self.session.scale - self.harness
 
-    @staticmethod
-    @functools.lru_cache(1)
-    def harness(instructions: str) -> float:
-        return weigh([instructions, TOOLS])
+    def fits(self, steps: list[Step]) -> bool:
+        return sum(step.weight for step in steps) <= self.budget()
 
     def tokens(self, steps: list[Step]) -> int:
-        return int(self.scale * (self.harness(self.session.instructions) + sum(step.weight for step in steps)))
+        return int(self.session.scale * (self.harness + sum(step.weight for step in steps)))
 
     def require_room(self, prompt: Step) -> None:
-        if prompt.weight > self.budget():
+        if not self.fits([prompt]):
             sizes = f"about {self.tokens([prompt]):,} tokens, and the window of {self.client.window:,}"
             cure = RAISE_WINDOW if self.client.window < self.client.profile.window else "Or raise context_size."
             raise Failure(f"The prompt and instructions need {sizes} must also hold a reply.\nShorten them. {cure}")
@@ -2280,18 +2159,19 @@ class Agent:
         if results := [item for step in steps for item in step.items if "output" in item]:
             results[-1]["output"] = reminder + results[-1]["output"]
         self.session.record(self.session.snapshot(steps))
-        self.seen, self.last_input = set(), 0
+        self.shrinks, self.last_count = self.shrinks + 1, 0
         self.emit("shrink", tokens=self.tokens(steps))
 
     def request(self) -> Reply:
         """Sends what fits. If the server refuses it or silently cuts it, learns from that and sends less."""
-        client, refused = self.client, None
+        client, session, refused = self.client, self.session, None
         for _ in range(6):
-            if sum(step.weight for step in self.session.steps) > self.budget():
+            if not self.fits(session.steps):
                 self.shrink()
-            items, guess = self.session.items(client.identity), self.tokens(self.session.steps)
+            items, guess = session.items(client.identity), self.tokens(session.steps)
             if items == refused:
                 break
+            self.emit("status", used=guess, window=client.window)
             most = min(client.profile.max_tokens or MAX_REPLY_TOKENS, int((client.window - guess) * 0.9))
             try:
                 reply = client.complete(self.fields, items, max(most, 32), self.emit)
@@ -2302,84 +2182,208 @@ class Agent:
                 if 0 < overflow.window < client.window:
                     client.window = overflow.window
                 if guess < client.window * 0.9:  # so the guess was too low
-                    self.scale *= client.window / guess
+                    session.scale *= client.window / guess
                 self.emit("notice", text=f"{overflow} Going on in a window of {client.window:,} tokens.")
         raise Failure(f"The conversation does not fit the server's window, however it is shortened.\n{RAISE_WINDOW}")
 
+    def was_cut(self, counted: int, items: list[Json], guess: int) -> bool:
+        """Ollama drops old messages without a word. It then counts fewer tokens than before, or than is possible."""
+        client = self.client
+        if counted <= 256 or guess <= 2048 or not (client.is_ollama or not (client.profile.key or client.served)):
+            return False
+        if client.is_ollama and counted < self.last_count and guess > client.window / 2:
+            return True
+        return counted < guess * 0.6 and counted < len(re.sub(r"(.)\1{3,}", "", str(texts(items)))) / 8
+
     def account(self, reply: Reply, items: list[Json], guess: int) -> None:
-        counted, client = reply.tokens("input"), self.client
-        usage = {"input_tokens": counted, "output_tokens": reply.tokens("output"), "cost": reply.cost()}
-        self.session.record({"type": "usage", **usage})
-        seconds = round(time.monotonic() - reply.began, 3)
-        self.emit(
-            "usage", **usage, used=(counted or guess) + reply.tokens("output"), window=client.window, seconds=seconds
-        )
-        if counted > 256 and guess > 2048 and (client.is_ollama or not (client.profile.key or client.served)):
-            fell = client.is_ollama and counted < self.last_input and guess > client.window / 2
-            if fell or (counted < guess * 0.6 and counted < fewest_tokens(items)):
-                window = client.served or max(1 << (counted - 1).bit_length(), 2048)
-                raise Overflow(f"The server silently cut the prompt. {RAISE_WINDOW}", window)
-        if counted:
-            self.scale = min(max(self.scale * counted / guess, 0.2), 5)
-        self.last_input = 0 if reply.of("reasoning") else counted  # templates may drop old reasoning
+        counted, written, scale = reply.tokens("input"), reply.tokens("output"), self.session.scale
+        cut = self.was_cut(counted, items, guess)
+        if counted and not cut:
+            scale = min(max(scale * counted / guess, 0.2), 5)
+        usage = {"input_tokens": counted, "output_tokens": written, "cost": reply.cost()}
+        self.session.record({"type": "usage", **usage, "scale": scale})
+        self.emit("usage", **usage, seconds=round(time.monotonic() - reply.began, 3))
+        self.emit("status", used=(counted or guess) + written, cost=self.session.totals["cost"])
+        if cut:
+            window = self.client.served or max(1 << (counted - 1).bit_length(), 2048)
+            raise Overflow(f"The server silently cut the prompt. {RAISE_WINDOW}", window)
+        self.last_count = 0 if reply.of("reasoning") else counted  # templates may drop old reasoning
+
+
+# ━━ 13 Agent loop ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
+# Emits events and asks questions, and knows nothing of the terminal. KeyboardInterrupt cancels a turn at any moment.
+
+LIVE_EVENTS = (*DELTAS.values(), "phase", "output", "status")  # for a screen only; neither logged nor printed
+
+
+class Agent:
+    def __init__(self, options: argparse.Namespace, emit: Emit, ask: Ask) -> None:
+        self.options, self.listener, self.log, self.hinted = options, emit, False, False
+        self.places = Places()
+        self.config = Config(self.places)
+        self.gate = Gate(options.yolo, options.readonly, ask, self.emit)
+        self.watcher = Watcher(self.places)
+        self.ledger = Ledger(self.watcher)
+        named = options.model in self.config.profiles
+        self.first_profile = options.model if named else self.config.active
+        self.url = os.environ.get("CODEHAMR_URL", "").strip()  # it overrides the first profile only
+        self.session = self.new_session()
+        if options.resume:
+            self.session.resume()
+        self.use(self.first_profile, "" if named else options.model)
+        if self.config.logging:
+            with contextlib.suppress(OSError):
+                write_whole(self.places.own("log.txt"), b"", 0o600)
+                self.log = True
+
+    def use(self, name: str, model: str = "") -> None:
+        url = self.url if name == self.first_profile else ""
+        self.client = Client(self.config.profile(name, None if self.options.yolo else self.gate.ask, model, url))
+        self.context = Context(self.session, self.client, self.watcher, self.emit)
+
+    def new_session(self) -> Session:
+        return Session(self.places, session_instructions(self.places, self.pinned, self.emit), self.emit)
+
+    def clear(self) -> None:
+        self.session = self.new_session()
+        self.context = Context(self.session, self.client, self.watcher, self.emit)
+        self.session.record({"type": "cleared"})  # so that --resume does not bring the old conversation back
+
+    @property
+    def pinned(self) -> str:
+        return self.options.check or self.config.check
+
+    @property
+    def room(self) -> int:
+        """Characters for one result: about an eighth of the window, and more of a tiny one."""
+        return min(max(self.client.window // 2, min(self.client.window, 4000)), 40_000)
+
+    def emit(self, kind: str, **fields: Any) -> None:
+        if self.log and kind not in LIVE_EVENTS:
+            with contextlib.suppress(OSError):
+                entry = "\n".join(f"  {key}: {value}" for key, value in fields.items())
+                append_line(self.places.own("log.txt"), f"{time.strftime('%H:%M:%S')} {kind}\n{entry}")
+        self.listener(kind, **fields)
+
+    def turn(self, prompt: str) -> Json:
+        """Always ends in a verdict."""
+        self.ledger, self.gate.unasked, before = Ledger(self.watcher), False, self.session.totals
+        try:
+            self.emit("prompt", text=prompt)
+            self.emit("phase", text="asking the server")
+            self.client.survey(self.emit)
+            self.context.require_room(Step("user", [message("user", prompt)]))
+            self.session.add("user", [message("user", prompt)])
+            outcome = self.loop()
+        except KeyboardInterrupt:
+            outcome = Outcome("cancelled")
+        except (Failure, OSError) as error:
+            outcome = Outcome("error", hide(cause(error)))
+        spent = {key: round(self.session.totals[key] - before[key], 9) for key in before}
+        ending = verdict(outcome.status, outcome.reason, **self.ledger.facts(outcome), **spent)
+        if self.pinned and outcome.status == "verified":
+            ending["check"] = self.pinned
+        if self.session.path:
+            self.session.record({"type": "verdict", **ending})
+        self.emit("verdict", **ending)
+        return ending
+
+    def loop(self) -> Outcome:
+        stalls, rejections, unfinished = 0.0, 0, ""
+        for _ in range(self.options.max_steps):
+            text, calls, cut = self.step()
+            if calls:
+                news = [self.answer(call) for call in calls]
+                stall, unfinished = "" if any(news) else "kept repeating the same calls", ""
+            elif cut or not text.strip():
+                self.note(f"Your reply was cut off. Go on, briefly. If it was a call: {SMALLER}" if cut else EMPTY)
+                stall, unfinished = f"kept sending {'cut-off' if cut else 'empty'} replies", unfinished + text
+            else:
+                self.emit("reply", text=unfinished + text)
+                outcome = self.conclude(unfinished + text)
+                if not outcome.advice or rejections == MAX_REJECTIONS:
+                    return outcome
+                self.emit("rejection", text=outcome.reason)
+                self.note(f"Not accepted: {outcome.reason}. {outcome.advice}")
+                stall, unfinished, rejections = "", "", rejections + 1
+            stalls = stalls + 1 if stall else max(stalls - 0.5, 0)
+            if stalls >= MAX_STALLS:
+                return Outcome("unverified", f"stopped, because the model {stall}")
+        return Outcome("unverified", f"stopped at the limit of {self.options.max_steps} steps")
+
+    def note(self, text: str) -> None:
+        self.session.add("codehamr", [message("user", NOTE + text)])
 
     def step(self) -> tuple[str, list[Call], bool]:
-        reply = self.request()
+        reply = self.context.request()
         text, sent = "".join(reply.deltas), reply.of("function_call")
-        if not sent and not self.hinted and (re.search(LEAKED_CALL, text) or split_printed_calls(text)[1]):
-            self.hinted = True
-            self.emit(
-                "notice", text="The model printed a call as text. Check the server's tool parser and chat template."
-            )
         if not sent:
             text, sent = split_printed_calls(without_repetition(text) if reply.cut else text)
+            if not self.hinted and (sent or re.search(LEAKED_CALL, text)):
+                self.hinted = True
+                self.emit("notice", text="A call came as text. Check the server's tool parser and chat template.")
         calls = [repair_call(item, self.session.call_ids) for item in sent]
-        phase = {"phase": item["phase"] for item in reply.of("message") if item.get("phase")}
-        items = [message("assistant", text) | phase] * bool(text.strip()) + [call.item for call in calls]
-        if items:
-            self.session.record(
-                {"type": "step", "author": self.client.identity, "items": reply.of("reasoning") + items}
-            )
+        said = message("assistant", text)
+        if phases := [item["phase"] for item in reply.of("message") if item.get("phase")]:
+            said["phase"] = phases[-1]
+        if items := [said] * bool(text.strip()) + [call.item for call in calls]:
+            self.session.add(self.client.identity, reply.of("reasoning") + items)
         return text, calls, reply.cut
+
+    def conclude(self, reply: str) -> Outcome:
+        offers, changed = labelled("Receipt", reply), self.watcher.changed()
+        needed = offers or changed or self.ledger.tried_writing or (self.pinned and self.options.print)
+        excuses = [brief(rest.strip().partition("\n")[0].strip("*_` "), 300) for rest in labelled("Unverified", reply)]
+        gave_up = Outcome("unverified", f"the model says: {excuses[-1]}") if excuses else None
+        if self.gate.unasked:
+            return Outcome("unverified", "a call was denied, with nobody to ask; --yolo approves everything")
+        if needed and self.pinned:
+            outcome = self.run_pinned()
+            return gave_up if gave_up and outcome.advice else outcome
+        if needed and self.ledger.was_denied and not (changed or offers):
+            return gave_up or Outcome("unverified", "the change was denied")
+        return gave_up or (self.ledger.judge(offers) if needed else Outcome("unchanged"))
+
+    def run_pinned(self) -> Outcome:
+        try:
+            with self.client.kept_loaded():
+                run = self.shell(self.pinned, MAX_COMMAND_SECONDS, approved=bool(self.options.check))
+        except Denied:
+            return Outcome("unverified", "the pinned check was not allowed to run; --yolo approves it")
+        self.emit("result", tool="bash", text=run.output, failed=bool(run.status))
+        if run.stopped == BY_THE_USER:
+            raise KeyboardInterrupt
+        return self.ledger.judge_pinned(run)
 
     def answer(self, call: Call) -> bool:
         """Runs a call and records its result. Returns whether that brought anything new."""
-        tool, clock, failed, interrupted = call.item["name"], len(self.watcher.journal), True, False
+        tool, run = call.item["name"], None
         try:
             if call.error:
                 self.ledger.tried_writing |= tool in ("write_file", "edit_file")
                 raise Failure(call.error)
             with self.client.kept_loaded():
-                if tool == "bash":
-                    run = self.shell(call.arguments["command"], call.arguments.get("timeout", 0))
-                    output, failed, interrupted = run.output, bool(fault_of(run)), run.stopped.startswith("interrupted")
-                else:
-                    output, failed = self.file_tool(tool, **call.arguments), False
+                run = self.shell(**call.arguments) if tool == "bash" else None
+                output = run.output if run else hide(self.file_tool(tool, **call.arguments))
+            failed = bool(run and fault_of(run))
         except (Failure, OSError, ValueError) as error:
-            output = f"Error: {cause(error)}"
+            output, failed = hide(f"Error: {cause(error)}"), True
             self.ledger.was_denied |= isinstance(error, Denied)
-        output = hide(output)
-        self.emit("result", tool=tool, text=output, failed=failed)
-        if len(self.watcher.journal) > clock:
-            self.seen.clear()
-        repeated = (mark := hash((tool, *call.arguments.items(), output))) in self.seen
-        self.seen.add(mark)
+        mark = hash((tool, *call.arguments.items(), output, len(self.watcher.journal), self.context.shrinks))
+        repeated = mark in self.ledger.seen
+        self.ledger.seen.add(mark)
         self.session.record({"type": "item", "item": result_item(call.item["call_id"], REPEATED * repeated + output)})
-        if interrupted:
+        self.emit("result", tool=tool, text=output, failed=failed)
+        if run and run.stopped == BY_THE_USER:
             raise KeyboardInterrupt
         return not repeated
 
-    @property
-    def room(self) -> int:
-        """Characters for one result: about an eighth of the window."""
-        return min(self.client.window // 2, 40_000)
-
-    def shell(self, command: str, seconds: int, approved: bool = False) -> Run:
+    def shell(self, command: str, timeout: int = 0, approved: bool = False) -> Run:
         self.emit("call", tool="bash", text=command)
         if not approved:
             self.gate.require("Run this", ("run", command))
         self.emit("phase", text="running a command")
-        seconds = min(seconds, MAX_COMMAND_SECONDS) if seconds > 0 else COMMAND_SECONDS
+        seconds = min(timeout, MAX_COMMAND_SECONDS) if timeout > 0 else COMMAND_SECONDS
         return self.ledger.record(run_shell(command, seconds, self.room, self.watcher, self.emit))
 
     def file_tool(self, tool: str, path: str, **arguments: Any) -> str:
@@ -2387,16 +2391,16 @@ class Agent:
         file = resolved(project / os.path.expanduser(path))
         shown = file.relative_to(project).as_posix() if file.is_relative_to(project) else str(file)
         self.emit("call", tool=tool, text=shown)
-        if tool == "read_file":
-            if not file.is_relative_to(project):
-                self.gate.require("Read this, outside the project")
-            return read_file(file, self.room, **arguments)
-        name = self.watcher.name_of(file)
+        name = None if tool == "read_file" else self.watcher.name_of(file)
         self.ledger.tried_writing |= bool(name)
-        after = planned_text(before := current_text(file), arguments)
+        if tool != "write_file" and not file.is_relative_to(project):  # a missed edit shows lines too
+            self.gate.require("Read this, outside the project")
+        if tool == "read_file":
+            return read_file(file, self.room, **arguments)
+        after, grant = planned_text(before := current_text(file), arguments), edit_grant(file, project)
         data, rows = after.encode(errors="surrogateescape"), numbered_diff(before or "", after)
-        self.emit("diff", rows=[hide(row) for row in rows], asks=self.gate.asks(edit_grant(file, project)))
-        self.gate.require(f"Write {shown}", edit_grant(file, project))
+        self.emit("diff", rows=rows, asks=self.gate.asks(grant))
+        self.gate.require(f"Write {shown}", grant)
         if current_text(file) != before:
             raise Failure(f"{shown} changed while the user was being asked. Read it again.")
         file.parent.mkdir(parents=True, exist_ok=True)
@@ -2406,7 +2410,7 @@ class Agent:
         return f"{'Created' if before is None else 'Changed'} {shown}: {added} lines added, {removed} removed."
 
 
-# ━━ 13 Lines and plain mode ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
+# ━━ 14 Lines and plain mode ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
 # What each event looks like, for every front end. All outside text passes `printable` on its way to a screen.
 
 Line = list[tuple[str, str]]  # pieces of style names and text
@@ -2427,7 +2431,7 @@ def printable(text: str) -> str:
 
 
 def block(style: str, text: str, lead: str = "") -> list[Line]:
-    return [[(style, (" " * len(lead) if n else lead) + row)] for n, row in enumerate(text.split("\n"))]
+    return [[(style, " " * len(lead) if n else lead), (style, row)] for n, row in enumerate(text.split("\n"))]
 
 
 def dollars(cost: float) -> str:
@@ -2471,14 +2475,15 @@ def event_lines(kind: str, event: Json) -> list[Line]:
         shown = [f"… {len(rows) - 4} more lines"] * (len(rows) > 5) + rows[-4 if len(rows) > 5 else 0 :]
         return [[("dim", f"  {row[:200]}")] for row in shown] + block("red" if event["failed"] else "dim", last, "  ")
     if kind == "rejection":
-        return [[("yellow bold", "↩ Rejected: "), ("yellow", text.partition(". ")[0])]]
+        return [[("yellow bold", "↩ Rejected: "), ("yellow", text)]]
     if kind == "retry":
         return block("yellow", f"{text}; trying again in {event['seconds']:g} s", "! ")
     if kind == "shrink":
         return block("dim", f"Made room: older steps were shortened to {event['tokens']:,} tokens.")
     if kind == "verdict":
         return verdict_lines(event)
-    return block("yellow", text, "! ") if kind == "notice" else block("", text) if kind == "info" else []
+    looks = {"notice": ("yellow", "! "), "info": ("", ""), "asked": ("cyan bold", "> "), "answer": ("dim", "  ")}
+    return block(looks[kind][0], text, looks[kind][1]) if kind in looks else []
 
 
 def put(stream: IO[str], text: str) -> bool:
@@ -2495,6 +2500,19 @@ def put_lines(stream: IO[str], lines: list[Line]) -> None:
         put(stream, "".join(printable("".join(text for _, text in line)) + "\n" for line in lines))
 
 
+def drop_typeahead() -> None:
+    """What was typed before a question appeared is no answer to it."""
+    if sys.platform == "win32":
+        import msvcrt
+
+        while msvcrt.kbhit():
+            msvcrt.getwch()
+    else:
+        import termios
+
+        termios.tcflush(0, termios.TCIFLUSH)
+
+
 class Plain:
     """The line mode, for pipes, dumb terminals and Windows."""
 
@@ -2504,6 +2522,7 @@ class Plain:
     def emit(self, kind: str, **event: Any) -> None:
         streamed = kind in ("text", "reasoning") and event["text"]
         lines = event_lines(kind, event)
+        self.open_line = "^C" if event.get("status") == "cancelled" else self.open_line
         if self.open_line and (lines or kind == "usage" or (streamed and kind != self.open_line)):
             put(sys.stdout, "\n")
             self.open_line = ""
@@ -2517,6 +2536,8 @@ class Plain:
             import getpass
 
             return getpass.getpass(f"{question} ").strip()
+        if question != ">" and sys.stdin.isatty():
+            drop_typeahead()
         put(sys.stdout, f"{printable(question)} ")
         if not (line := sys.stdin.readline()):
             put(sys.stdout, "\n")
@@ -2527,8 +2548,8 @@ class Plain:
         return self.ask(">")
 
 
-# ━━ 14 Keys and editor ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
-# Pure. Text from the keyboard becomes keys, and keys change a draft.
+# ━━ 15 Keys and editor ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
+# Touches nothing. Text from the keyboard becomes keys, and keys change a draft.
 
 KEYS = {  # a name, its terminfo capability, and what xterm and the control keys send
     "up": ("kcuu1", "\x1b[A", "\x1bOA", "\x10"),
@@ -2542,6 +2563,7 @@ KEYS = {  # a name, its terminfo capability, and what xterm and the control keys
     "backspace": ("kbs", "\x7f", "\x08"),
     "delete": ("kdch1", "\x1b[3~"),
     "kill word": ("", "\x17", "\x1b\x7f"),
+    "kill next word": ("", "\x1bd"),
     "kill left": ("", "\x15"),
     "kill right": ("", "\x0b"),
     "yank": ("", "\x19"),
@@ -2563,12 +2585,16 @@ class Keys:
     def __init__(self, capability: Callable[[str], str]) -> None:
         self.names = {capability(codes[0]): name for name, codes in KEYS.items()}
         self.names |= {code: name for name, codes in KEYS.items() for code in codes[1:]}
-        self.pending = ""
+        self.pending, self.fed = "", 0.0
         self.paste: list[str] | None = None
 
     def feed(self, text: str) -> Iterator[tuple[str, str]]:
         """Yields names of keys, or "text" with what was typed or pasted."""
-        if self.paste is None and "\x1b" not in self.pending + text and re.search(r"\r[^\r]", text):
+        if self.paste is None and time.monotonic() > self.fed + 0.3:
+            self.pending = ""  # a lone Escape
+        self.fed = time.monotonic()
+        controls = re.search(r"[^\t\n\r -~\x80-\U0010ffff]", self.pending + text)
+        if self.paste is None and not controls and re.search(r"\r[^\r]", text):
             text = PASTE_START + text + PASTE_END  # lines that arrive at once were pasted, marked or not
         text, at, self.pending = self.pending + text, 0, ""
         while at < len(text):
@@ -2596,6 +2622,10 @@ def cells(character: str) -> int:
     if character != "\ufe0f" and unicodedata.category(character) in ("Mn", "Me", "Cf"):
         return 0
     return 2 if unicodedata.east_asian_width(character) in "WF" else 1
+
+
+def width_of(text: str) -> int:
+    return len(text) if text.isascii() else sum(map(cells, text))
 
 
 def fitting(text: str, width: int) -> int:
@@ -2639,7 +2669,7 @@ class Editor:
             drawn = " " if character == "\n" else "•" if secret else character
             if not drawn.isprintable():
                 drawn = printable(self.label(drawn)).expandtabs(4)[:width]
-            size = sum(map(cells, drawn))
+            size = width_of(drawn)
             if used + size > width:
                 rows, used = [*rows, []], 0
             rows[-1].append((place, drawn))
@@ -2652,7 +2682,7 @@ class Editor:
         """Where a key moves to, or deletes up to."""
         before, after = self.text[: self.at][::-1], self.text[self.at :]
         reach = {"word left": r"\W*\w*", "kill word": r"\s*\S*", "home": ".*", "kill left": ".+|\n?"}
-        reach |= {"word right": r"\W*\w*", "end": ".*", "kill right": ".+|\n?"}
+        reach |= {"word right": r"\W*\w*", "kill next word": r"\W*\w*", "end": ".*", "kill right": ".+|\n?"}
         backwards = key in ("left", "backspace", "word left", "kill word", "home", "kill left")
         if key in reach:
             length = len(re.findall(f"^(?:{reach[key]})", before if backwards else after)[0])
@@ -2666,8 +2696,10 @@ class Editor:
     def climb(self, rows_down: int, width: int) -> None:
         rows, row = self.layout(width)
         if 0 <= row + rows_down < len(rows):
-            column, other = self.at - rows[row][0][0], rows[row + rows_down]
-            self.at = other[min(column, len(other) - 1)][0]
+            column = sum(width_of(drawn) for place, drawn in rows[row] if place < self.at)
+            other = rows[row + rows_down]
+            passed = sum(end <= column for end in itertools.accumulate(width_of(drawn) for _, drawn in other))
+            self.at = other[min(passed, len(other) - 1)][0]
         elif 0 <= (back := self.recalled - rows_down) <= len(self.history):
             self.draft = self.draft if self.recalled else self.text
             self.set(self.folded(self.history[-back]) if back else self.draft)
@@ -2676,7 +2708,8 @@ class Editor:
     def press(self, key: str, text: str, width: int, completions: Callable[[str], list[str]]) -> None:
         if key == "tab":
             self.cycle = self.cycle[1:] + self.cycle[:1] or completions(self.text)
-            self.set(self.cycle[0] if self.cycle else self.text)
+            if self.cycle:
+                self.set(self.cycle[0])
             return
         self.cycle = []
         if key in ("text", "newline", "yank"):
@@ -2692,27 +2725,20 @@ class Editor:
             self.at = self.target(key)
 
 
-# ━━ 15 Terminal ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
-# One thread reads keys and draws. Finished lines are printed once; only the live rows under them are redrawn. The real
-# cursor rests hidden on the first live row, so a resize cannot make a redraw erase too much or too little.
+# ━━ 16 Screen ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
+# Turns events into finished lines, which are printed once, and into the live rows under them, which are redrawn. The
+# real cursor rests hidden on the first live row, so a resize cannot make a redraw erase too much or too little.
 
-XTERM = {"cuu1": "\x1b[A", "ed": "\x1b[J", "clear": "\x1b[H\x1b[2J", "rmam": "\x1b[?7l", "smam": "\x1b[?7h"}
-XTERM |= {
-    "civis": "\x1b[?25l",
-    "cnorm": "\x1b[?25h",
-    "sgr0": "\x1b[m",
-    "bold": "\x1b[1m",
-    "dim": "\x1b[2m",
-    "rev": "\x1b[7m",
-}
+XTERM = {"cuu1": "A", "ed": "J", "clear": "H\x1b[2J", "rmam": "?7l", "smam": "?7h", "civis": "?25l", "cnorm": "?25h"}
+XTERM |= {"sgr0": "m", "bold": "1m", "dim": "2m", "rev": "7m", "setaf": "3{}m"}  # each follows ESC [
 COLOURS = {"red": 1, "green": 2, "yellow": 3, "cyan": 6}
 SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
-PHASES = {"text": "writing", "reasoning": "thinking", "retry": "waiting to try again"}
-TYPING_PAUSE = 1.0  # seconds without a key before a question takes over from a draft
+PHASES = {"text": "writing", "reasoning": "thinking", "retry": "trying again in"}
+MARKED = re.compile(r"(`[^`]+`|(?<![\w/*])\*\*[^\s*][^*]*(?<!\s)\*\*(?![\w/]))")
 
 
-def terminfo() -> tuple[Callable[[str], str], dict[str, str]]:
-    """A look-up of this terminal's capabilities, and the code for each style."""
+def terminfo() -> Callable[..., str]:
+    """A look-up of this terminal's capabilities, or of xterm's if it has no usable entry."""
     import curses
 
     try:
@@ -2721,90 +2747,203 @@ def terminfo() -> tuple[Callable[[str], str], dict[str, str]]:
     except curses.error:
         known = False
 
+    @functools.cache
     def capability(name: str, *numbers: int) -> str:
         if not known:
-            return f"\x1b[3{numbers[0]}m" if numbers else XTERM.get(name, "")
+            return "\x1b[" + XTERM[name].format(*numbers) if name in XTERM else ""
         code = curses.tigetstr(name) or b""
         return re.sub(r"\$<[^>]*>", "", (curses.tparm(code, *numbers) if code and numbers else code).decode("latin-1"))
 
-    styles = {
-        name: "" if os.environ.get("NO_COLOR") else capability("setaf", number) for name, number in COLOURS.items()
-    }
-    return capability, styles | {
-        "bold": capability("bold"),
-        "dim": capability("dim"),
-        "reverse": capability("rev"),
-        "plain": capability("sgr0"),
-    }
+    return capability
 
 
-class Prose:
-    """Streamed text on its way to finished rows, with bold and code styled."""
+def duration(seconds: float) -> str:
+    return f"{int(seconds)}s" if seconds < 60 else f"{int(seconds // 60)}m{int(seconds % 60):02}s"
 
-    def __init__(self, kind: str) -> None:
-        self.kind, self.pending, self.fenced, self.begun = kind, "", False, False
-        self.marks: set[str] = set()
 
-    def styled(self, row: str, marks: set[str]) -> Line:
-        if self.kind == "reasoning" or self.fenced or row.lstrip().startswith("```"):
-            return [("cyan" if self.fenced and "```" not in row else "dim", row)]
-        line = []
-        for piece in re.split(r"(`|\*\*)", row):
-            if piece == "`" or (piece == "**" and "cyan" not in marks):
-                marks ^= {"cyan" if piece == "`" else "bold"}
-            else:
-                line.append((" ".join(marks) + " bold" * row.startswith("#"), piece))
-        return line
+def wrap(text: str, width: int, unwrapped: int = 1) -> list[str]:
+    """Breaks between words and outside marked spans, under a hanging indent, until `unwrapped` rows' worth is left."""
+    rows, width = [], max(width, 4)
+    hang = " " * min(len(re.findall(r"^ *(?:[-*] +|\d+\.? +)?", text)[0]), width // 3)
+    while fitting(text, width * unwrapped) < len(text):
+        fit, head = max(fitting(text, width), len(hang) + 1), text[: width * 3]
+        views = (MARKED.sub(lambda span: "x" * len(span[0]), head), head)
+        cut = next((at for view in views if (at := view.rfind(" ", len(hang) + 1, fit + 1)) > 0), fit)
+        rows.append(text[:cut])
+        text = hang + text[cut:].removeprefix(" ")
+    return [*rows, text]
 
-    def rows(self, width: int, ended: bool) -> list[Line]:
-        """Takes the rows that can no longer change. Code is left for the terminal to wrap, so it copies whole."""
-        done = []
-        *lines, last = (self.pending + "\n" * (ended and bool(self.pending))).split("\n")
-        for line, whole in [*((line, True) for line in lines), (last, False)]:
-            rest = line.removesuffix("\r").expandtabs(4) if whole else line
-            while not self.fenced and (fit := max(fitting(rest, width), 1)) < len(rest):
-                cut = rest.rfind(" ", 1, fit + 1)
-                done.append(self.styled(rest[: cut if cut > 0 else fit], self.marks))
-                rest, self.begun = rest[cut + 1 if cut > 0 else fit :], True
-            if whole and (rest or self.begun):
-                done.append(self.styled(rest, self.marks))
-                self.fenced ^= self.kind == "text" and rest.lstrip().startswith("```")
-                self.marks, self.begun = set(), True
-        self.pending = rest
-        return done
+
+def wrapped(line: Line, width: int) -> list[Line]:
+    """The last piece of a line flows on under itself."""
+    *lead, (style, text) = line
+    indent = width_of("".join(piece for _, piece in lead))
+    rows = wrap(text, width - indent) if indent < width * 0.6 else [text]
+    return [[*([("", " " * indent)] if number else lead), (style, row)] for number, row in enumerate(rows)]
+
+
+class Screen:
+    def __init__(self) -> None:
+        self.code = terminfo()
+        self.styles = {name: self.code("setaf", n) * (not os.environ.get("NO_COLOR")) for name, n in COLOURS.items()}
+        self.styles |= {"bold": self.code("bold"), "dim": self.code("dim"), "reverse": self.code("rev")}
+        self.status: Json = {"model": "starting", "used": 0, "window": 0, "cost": 0}
+        self.finished: list[Line] = []
+        self.last_kind = self.streaming = self.pending = self.phase = self.tail = ""
+        self.fenced = False
+        self.phase_began = self.turn_began = self.turn_seconds = self.stream_began = self.deltas = self.rate = 0.0
+        self.measure()
+
+    def measure(self) -> None:
+        """The last column stays free, because terminals disagree about what writing there does."""
+        columns, rows = os.get_terminal_size(1)
+        self.width, self.height = max((columns or 80) - 1, 5), rows or 24
+
+    def finish(self, kind: str, lines: list[Line]) -> None:
+        """A blank line parts one kind of thing from the next."""
+        if lines:
+            attached = kind in (self.last_kind, "diff", "result", "answer") or not self.last_kind
+            self.finished += [[]] * (not attached) + lines
+            self.last_kind = kind
+
+    def styled(self, row: str) -> Line:
+        if self.streaming == "reasoning" or row.lstrip().startswith("```"):
+            return [("dim", row)]
+        if self.fenced or re.match(r"#+ ", row):
+            return [("cyan" if self.fenced else "bold", row)]
+        pieces = enumerate(MARKED.split(row))
+        return [("", p) if n % 2 == 0 else ("cyan", p[1:-1]) if p[0] == "`" else ("bold", p[2:-2]) for n, p in pieces]
+
+    def flow(self, ended: bool = False) -> None:
+        """Finishes the streamed rows that can no longer change. The terminal wraps code itself, so it copies whole."""
+        *lines, self.pending = (self.pending + "\n" * (ended and bool(self.pending))).expandtabs(4).split("\n")
+        for line in lines:
+            if line.strip() or self.fenced:
+                rows = [line.rstrip()] if self.fenced else wrap(line.rstrip(), self.width)
+                self.finish(self.streaming, [self.styled(row) for row in rows])
+                self.fenced ^= self.streaming == "text" and line.lstrip().startswith("```")
+            elif self.last_kind:
+                self.last_kind = "paragraph"
+        if not self.fenced:
+            *rows, self.pending = wrap(self.pending, self.width, 2)
+            self.finish(self.streaming, [self.styled(row) for row in rows])
+
+    def take(self, kind: str, event: Json) -> None:
+        now, lines = time.monotonic(), event_lines(kind, event)
+        if lines or kind in ("usage", "close") or (kind in ("text", "reasoning") and kind != self.streaming):
+            self.flow(ended=True)
+            self.streaming, self.fenced = kind, False
+        if kind not in ("call", "diff", "result"):  # what will run, or what ran, is shown as it is
+            lines = [row for line in lines for row in wrapped(line, self.width)]
+        self.finish(kind, lines)
+        phase = event["text"] if kind == "phase" else "" if kind == "ready" else PHASES.get(kind, self.phase)
+        if phase != self.phase:
+            self.phase, self.phase_began = phase, now + (event["seconds"] if kind == "retry" else 0)
+        if kind in DELTAS.values():
+            self.pending += event["text"] * (kind != "arguments")
+            self.stream_began, self.deltas = self.stream_began or now, self.deltas + 1
+            self.rate = self.deltas / (now - self.stream_began) if now > self.stream_began + 0.5 else self.rate
+        elif kind == "usage" and self.deltas > 3 and event["seconds"] > 0.2:
+            self.rate = event["output_tokens"] / event["seconds"] or self.rate
+        elif kind == "status":
+            self.status |= event
+        elif kind in ("output", "result", "verdict"):
+            self.tail = event["text"].rstrip() if kind == "output" else ""
+        if kind in ("usage", "prompt"):
+            self.stream_began = self.deltas = 0
+        if kind in ("prompt", "verdict"):
+            self.turn_began, self.turn_seconds = (now, 0) if kind == "prompt" else (0, now - (self.turn_began or now))
+
+    def activity_rows(self, waiting_for_user: bool) -> list[Line]:
+        rows = [self.styled(row) for row in wrap(self.pending[-3 * self.width :], self.width) if self.pending]
+        rows += [[("dim", f"  {row}")] for row in self.tail.split("\n")[-5:] if self.tail] or [[]]
+        if self.phase and not waiting_for_user:
+            waited = time.monotonic() - self.phase_began
+            clock = f"{duration(1 - waited if waited < 0 else waited)} · Ctrl+C cancels"
+            rows.append([("cyan", SPINNER[int(waited * 10) % 10]), ("", f" {self.phase} "), ("dim", clock)])
+        return rows
+
+    def editor_rows(self, editor: Editor, mark: str, active: bool, secret: bool = False) -> list[Line]:
+        rows, cursor_row = editor.layout(self.width - 2, secret)
+        most = max(self.height // 2, 1) if active else 1
+        first, lines = max(cursor_row - most + 1, 0), []
+        for number, row in enumerate(rows[first : first + most], first):
+            line = [("cyan bold" if active else "dim", "  " if number else f"{mark} ")]
+            for at_cursor, group in itertools.groupby(row, lambda cell: cell[0] == editor.at):
+                line.append((("reverse" * at_cursor if active else "dim"), "".join(drawn for _, drawn in group)))
+            lines.append(line)
+        return lines
+
+    def status_row(self) -> str:
+        status, seconds = self.status, time.monotonic() - self.turn_began if self.turn_began else self.turn_seconds
+        parts = [
+            status["model"],
+            status["window"] and f"{status['used'] / status['window']:.0%} of {status['window'] / 1024:.0f}k",
+            seconds and duration(seconds),
+            self.rate and f"{self.rate:.0f} tok/s",
+            status["cost"] and dollars(status["cost"]),
+        ]
+        return " · ".join(part for part in parts if part)
+
+    def paint(self, line: Line, width: int = MAX_PROMPT_BYTES) -> str:
+        painted = ""
+        for style, text in line:
+            text = printable(text).replace("\n", "\\n").expandtabs(4)
+            text = text[: fitting(text, max(width, 0))]
+            width -= width_of(text)
+            codes = "".join(self.styles[name] for name in style.split())
+            painted += f"{codes}{text}{self.code('sgr0')}" if codes and text else text
+        return painted
+
+    def draw(self, live: list[Line]) -> None:
+        """A frame is one write. It erases from the second column, or tmux would keep a copy of a cleared screen."""
+        code, finished, self.finished = self.code, self.finished, []
+        rows = [self.paint(row, self.width) for row in live[-max(self.height - 1, 1) :]]
+        frame = f"\r {code('ed')}\r" + "".join(self.paint(line) + "\r\n" for line in finished)
+        put(sys.stdout, frame + code("rmam") + "\r\n".join(rows) + code("smam") + "\r" + code("cuu1") * (len(rows) - 1))
+
+
+# ━━ 17 Terminal ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
+# One thread reads keys and draws, so typing and Ctrl+C never wait for the agent. Every exit restores the terminal.
+
+TYPING_PAUSE = 1.0  # seconds without a key before a question takes over from the draft
+ANSWERS = r"(?is)y(es)?|a(lways)?|e(verything)?|no?\b.*"
 
 
 class Terminal:
-    """The agent's thread calls `emit`, `ask` and `read_prompt`; all else runs on the drawing thread."""
+    """The agent's thread calls `emit`, `ask` and `read_prompt`, and handles signals. The rest runs under `lock`."""
 
     def __init__(self) -> None:
         import termios
 
-        self.capability, self.styles = terminfo()
-        self.cooked, self.keys = termios.tcgetattr(0), Keys(self.capability)
-        self.editor, self.answer = Editor([]), Editor([])
+        self.screen, self.cooked, self.lock = Screen(), termios.tcgetattr(0), threading.RLock()
+        self.keys, self.editor, self.answer = Keys(self.screen.code), Editor([]), Editor([])
         self.events: queue.SimpleQueue[tuple[str, Json]] = queue.SimpleQueue()
-        self.replies: queue.SimpleQueue[str | None] = queue.SimpleQueue()
         self.wakeup, self.waker = os.pipe()
-        self.woken = self.waiting = self.leaving = self.quitting = self.closed = False
-        self.finished: list[Line] = []
+        self.wanted: Json = {}  # what the agent waits for: a prompt, or the answer to a question with this "text"
         self.queued: list[str] = []
-        self.prose, self.question, self.answering = Prose("text"), Json(), False
-        self.phase, self.tail, self.typed = "", "", 0.0
-        self.phase_began = self.turn_began = self.stream_began = self.seconds = self.rate = self.deltas = 0.0
-        self.status: Json = {"model": "", "used": 0, "window": 0, "cost": 0}
+        self.woken = self.answering = self.quitting = self.closed = False
+        self.hint, self.last_key, self.typed = "", "", 0.0
+        self.crash: Exception | None = None
         self.completions: Callable[[str], list[str]] = lambda _: []
         self.on_typing: Callable[[], object] = lambda: None
 
     def __enter__(self) -> Terminal:
         self.set_raw(True)
         signal.signal(signal.SIGWINCH, lambda *_: self.emit("resize"))
+        signal.signal(signal.SIGCONT, lambda *_: self.emit("continue"))
+        signal.signal(signal.SIGTSTP, self.suspend)
         self.thread = background(self.run)
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.emit("close")
-        self.thread.join(2)
+        try:
+            self.emit("close")
+            self.thread.join(5)
+        finally:
+            self.set_raw(False)
+        if self.crash:
+            raise self.crash
 
     def emit(self, kind: str, **event: Any) -> None:
         self.events.put((kind, event))
@@ -2828,108 +2967,93 @@ class Terminal:
     def set_raw(self, raw: bool) -> None:
         import termios
 
-        mode = [*self.cooked[:6], list(self.cooked[6])]
+        mode: list[Any] = [*self.cooked[:6], list(self.cooked[6])]
         if raw:
             mode[0] &= ~(termios.ICRNL | termios.INLCR | termios.IXON)
             mode[3] &= ~(termios.ECHO | termios.ICANON | termios.ISIG | termios.IEXTEN)
             mode[6][termios.VMIN], mode[6][termios.VTIME] = 1, 0
         with contextlib.suppress(termios.error):  # the terminal may be gone
             termios.tcsetattr(0, termios.TCSANOW, mode)
-        put(sys.stdout, self.capability("civis") + "\x1b[?2004h" if raw else self.capability("cnorm") + "\x1b[?2004l")
+        put(sys.stdout, self.screen.code("civis") + "\x1b[?2004h" if raw else self.screen.code("cnorm") + "\x1b[?2004l")
+
+    def suspend(self, *_: object) -> None:
+        with self.lock:
+            self.screen.draw([])
+            self.set_raw(False)
+            signal.signal(signal.SIGTSTP, signal.SIG_DFL)
+            os.kill(0, signal.SIGTSTP)  # the whole group, since a frozen build has a parent of its own
+            signal.signal(signal.SIGTSTP, self.suspend)
+            self.set_raw(True)
+        self.emit("resize")
+
+    def signal_agent(self, number: int) -> None:
+        signal.pthread_kill(threading.main_thread().ident or 0, number)
 
     def run(self) -> None:
         decode = codecs.getincrementaldecoder("utf-8")("replace").decode
         try:
-            while not self.closed:
-                self.draw()
-                if not select.select([0], [], [], 0.02 if self.phase else 0)[0]:  # only a key may hurry a frame
-                    ticking = (self.phase and not self.question) or (self.question and not self.answering)
+            while True:
+                with self.lock:
+                    self.update(decode)
+                if self.closed:
+                    return
+                ticking = not self.answering and (self.screen.phase or "text" in self.wanted)
+                if not select.select([0], [], [], 0.02 if ticking else 0)[0]:  # only a key may hurry a frame
                     select.select([0, self.wakeup], [], [], 0.08 if ticking else None)
-                if self.woken:
-                    os.read(self.wakeup, 4096)
-                    self.woken = False
-                for _ in range(self.events.qsize()):
-                    self.take(*self.events.get())
-                if select.select([0], [], [], 0)[0]:
-                    self.read_keys(decode)
-                self.hand_out()
-        except BaseException as error:
-            os.kill(os.getpid(), signal.SIGTERM)
-            if not isinstance(error, (OSError, EOFError)):
-                raise
-        finally:
-            try:
-                self.closed = True
-                self.draw()
-            finally:
-                self.set_raw(False)
+        except Exception as error:
+            self.crash = None if isinstance(error, (OSError, EOFError)) else error  # or the terminal hung up
+            self.signal_agent(signal.SIGTERM)
 
-    def read_keys(self, decode: Callable[[bytes], str]) -> None:
+    def update(self, decode: Callable[[bytes], str]) -> None:
+        self.screen.measure()
+        if select.select([self.wakeup], [], [], 0)[0]:
+            os.read(self.wakeup, 4096)
+        self.woken = False
+        for _ in range(self.events.qsize()):
+            kind, event = self.events.get()
+            self.screen.take(kind, event)
+            self.closed |= kind == "close"
+            if "replies" in event:
+                self.wanted, self.answering, self.answer = event, False, Editor([])
+            elif kind == "continue":
+                self.set_raw(True)
+        self.hand_out()
+        if not self.closed and select.select([0], [], [], 0)[0]:
+            for key, text in self.keys.feed(decode(self.read_keys())):
+                self.press(key, text)
+                self.hand_out()
+        self.screen.flow()
+        self.screen.draw([] if self.closed else self.live_rows())
+
+    def read_keys(self) -> bytes:
         if not (data := os.read(0, 1 << 16)):
             raise EOFError
-        while len(data) < MIB and len(data) > 64 and select.select([0], [], [], 0.005)[0]:  # the rest of a paste
-            data += os.read(0, 1 << 16) or b"\0" * MIB
-        if self.keys.paste is None and time.monotonic() > self.typed + 0.3:
-            self.keys.pending = ""  # a lone Escape
-        for key, text in self.keys.feed(decode(data)):
-            self.press(key, text)
-            self.hand_out()
-        self.typed = time.monotonic()
+        while 64 < len(data) < MIB and select.select([0], [], [], 0.005)[0] and (more := os.read(0, 1 << 16)):
+            data += more  # the rest of a paste
+        return data
 
-    def take(self, kind: str, event: Json) -> None:
-        now, lines = time.monotonic(), event_lines(kind, event)
-        if kind in DELTAS.values():
-            self.stream_began, self.deltas = self.stream_began or now, self.deltas + 1
-            self.rate = self.deltas / (now - self.stream_began) if now > self.stream_began + 0.5 else self.rate
-        if lines or kind in ("usage", "close") or (kind in ("text", "reasoning") and kind != self.prose.kind):
-            self.finished += self.prose.rows(self.size()[0], ended=True)
-            self.prose = Prose(kind)
-        if (phase := event["text"] if kind == "phase" else PHASES.get(kind, self.phase)) != self.phase:
-            self.phase, self.phase_began = phase, now
-        self.finished += [[], *lines, []] if kind == "verdict" else lines
-        if kind in ("text", "reasoning"):
-            self.prose.pending += event["text"]
-        elif kind in ("output", "result"):
-            self.tail = event["text"] if kind == "output" else ""
-        elif kind == "usage":
-            self.status |= {
-                "used": event["used"],
-                "window": event["window"],
-                "cost": self.status["cost"] + event["cost"],
-            }
-            self.rate = (
-                event["output_tokens"] / event["seconds"] if self.deltas > 3 and event["seconds"] > 0.2 else self.rate
-            )
-            self.stream_began = self.deltas = 0
-        elif kind == "status":
-            self.status |= event
-        elif kind == "prompt":
-            self.turn_began, self.stream_began, self.deltas = now, 0, 0
-        elif kind in ("question", "ready"):
-            self.replies, self.waiting, self.answering = event["replies"], kind == "ready", False
-            self.question, self.answer = event if kind == "question" else {}, Editor([])
-            self.phase, self.tail, self.turn_began = ("", "", 0) if self.waiting else (self.phase, "", self.turn_began)
-        self.seconds = now - self.turn_began if self.turn_began else self.seconds
-        self.closed |= kind == "close"
+    def reply(self, text: str | None) -> None:
+        self.wanted["replies"].put(text)
+        self.wanted, self.answering = {}, False
 
     def hand_out(self) -> None:
         """Gives the agent its next prompt, and lets a question take the keys once no typing is under way."""
-        self.answering |= bool(self.question) and (not self.editor.text or time.monotonic() > self.typed + TYPING_PAUSE)
-        if self.waiting and self.quitting:
-            self.waiting = False
-            self.replies.put(None)
-        elif self.waiting and self.queued:
-            self.waiting, text = False, self.queued.pop(0)
-            self.finished += block("cyan bold", self.editor.label(text), "> ")
-            self.replies.put(self.editor.unfolded(str, text))
+        if self.wanted and self.quitting:
+            self.reply(None)
+        elif "text" in self.wanted:
+            self.answering |= self.last_key == "enter" or time.monotonic() > self.typed + TYPING_PAUSE
+        elif self.wanted and self.queued:
+            self.screen.take("asked", {"text": self.editor.label(self.queued[0])})
+            self.reply(self.editor.unfolded(str, self.queued.pop(0)))
 
     def press(self, key: str, text: str) -> None:
-        editor, leaving, self.leaving = self.answer if self.answering else self.editor, self.leaving, key == "cancel"
-        self.quitting |= (key == "cancel" and leaving) or (key == "eof" and not editor.text)
-        if (key == "cancel" or self.quitting) and not self.waiting:
+        editor, idle = self.answer if self.answering else self.editor, self.wanted and "text" not in self.wanted
+        self.quitting |= key == self.last_key == "cancel" or (key == "eof" and not editor.text)
+        self.last_key, self.typed, self.hint = key, time.monotonic(), "Ctrl+C again quits" * (key == "cancel")
+        if not idle and (key == "cancel" or (self.quitting and (self.wanted or self.screen.phase))):
             self.editor.set("\n".join(filter(None, [*self.queued, self.editor.text])))
-            self.queued, self.question, self.answering = [], {}, False
-            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+            self.queued, self.wanted, self.answering = [], {}, False
+            self.signal_agent(signal.SIGINT)
         elif key == "enter" and self.answering:
             self.submit_answer()
         elif key == "enter":
@@ -2937,118 +3061,61 @@ class Terminal:
             editor.set("")
         elif key == "redraw":
             editor.set("")
-            put(sys.stdout, self.capability("clear"))
+            put(sys.stdout, self.screen.code("clear") * ("text" not in self.wanted))  # what is asked about stays
         elif key == "suspend":
-            self.draw(live=False)
-            self.set_raw(False)
-            os.kill(0, signal.SIGTSTP)  # the group, since a frozen build has a parent of its own
-            time.sleep(0.1)
-            self.set_raw(True)
+            self.signal_agent(signal.SIGTSTP)
         elif key != "cancel":
-            editor.press("delete" if key == "eof" else key, text, self.size()[0] - 2, self.completions)
+            editor.press("delete" if key == "eof" else key, text, self.screen.width - 2, self.completions)
             if editor is self.editor and editor.text[:1] not in "/":
                 self.on_typing()
 
     def submit_answer(self) -> None:
         """Words that answer no yes-or-no question were meant for the draft, and go there."""
-        text, question = self.answer.unfolded(str, self.answer.text).strip(), self.question
-        if "[y]es" in question["text"] and not re.fullmatch(r"(?is)y(es)?|a(lways)?|e(verything)?|no?\b.*", text):
-            self.editor.set(self.editor.text + self.editor.folded(self.answer.unfolded(str, self.answer.text)))
-            self.answer.set("")
+        text, (asked, choices, _) = self.answer.unfolded(str, self.answer.text), self.wanted["text"].partition(" [y]es")
+        if choices and not re.fullmatch(ANSWERS, text.strip()):
+            self.editor.set(self.editor.text + self.editor.folded(text))
+            self.answer, self.hint = Editor([]), "Answer with one of the letters, then Enter"
             return
-        asked = question["text"].partition(" [y]es")[0]
-        self.finished.append([("dim", f"  {asked} "), ("", "" if question["secret"] else text)])
-        self.question, self.answering, self.phase_began = {}, False, time.monotonic()
-        self.replies.put(text)
+        self.screen.take("answer", {"text": f"{asked} {'' if self.wanted['secret'] else text}"})
+        self.screen.phase_began = time.monotonic()
+        self.reply(text.strip())
 
-    def size(self) -> tuple[int, int]:
-        """The last column stays free, because terminals disagree about what writing there does."""
-        with contextlib.suppress(OSError):
-            columns, rows = os.get_terminal_size(1)
-            return max((columns or 80) - 1, 5), rows or 24
-        return 79, 24
-
-    def editor_rows(self, editor: Editor, active: bool, width: int, most: int) -> list[Line]:
-        rows, cursor_row = editor.layout(width - 2, editor is self.answer and self.question["secret"])
-        first, lines = max(cursor_row - most + 1, 0), []
-        for number, row in enumerate(rows[first : first + most], first):
-            line = [("cyan bold" if active else "dim", "  " if number else "> ")]
-            for under_cursor, group in itertools.groupby(row, lambda cell: active and cell[0] == editor.at):
-                line.append(
-                    ("reverse" if under_cursor else "" if active else "dim", "".join(drawn for _, drawn in group))
-                )
-            lines.append(line)
-        return lines
-
-    def status_row(self) -> str:
-        status, seconds = self.status, time.monotonic() - self.turn_began if self.turn_began else self.seconds
-        parts = (
-            status["model"] or "starting",
-            status["window"] and f"{status['used'] / status['window']:.0%} of {status['window'] / 1024:.0f}k",
-            seconds and duration(seconds),
-            self.rate and f"{self.rate:.0f} tok/s",
-            status["cost"] and dollars(status["cost"]),
-        )
-        return "Ctrl+C again quits" if self.leaving else " · ".join(filter(None, parts))
-
-    def live_rows(self, width: int, height: int) -> list[Line]:
-        rows = [self.prose.styled(self.prose.pending[-width:], set(self.prose.marks))] * bool(self.prose.pending)
-        rows += [[("dim", f"  {row}")] for row in self.tail.rstrip().split("\n")[-5:] if self.tail]
-        if self.phase and not self.question:
-            waited = time.monotonic() - self.phase_began
-            rows.append([("cyan", SPINNER[int(waited * 10) % 10]), ("", f" {self.phase} "), ("dim", duration(waited))])
-        rows += [[("dim", f"queued: {brief(self.editor.label(text), width)}")] for text in self.queued]
-        if self.question:
-            (wrapped := Prose("reasoning")).pending = self.question["text"]
-            rows += [[("yellow bold" if self.answering else "dim", line[0][1])] for line in wrapped.rows(width, True)]
+    def live_rows(self) -> list[Line]:
+        screen, editor, question = self.screen, self.editor, self.wanted.get("text")
+        rows = screen.activity_rows(bool(question))
+        rows += [[("dim", f"queued: {brief(editor.label(text), screen.width)}")] for text in self.queued]
+        if question:
+            rows += wrapped([("yellow bold" if self.answering else "dim", question)], screen.width)
         if self.answering:
-            rows += self.editor_rows(self.answer, True, width, 3)
-        if self.editor.text or not self.answering:
-            rows += self.editor_rows(
-                self.editor, not self.answering, width, 1 if self.answering else max(height // 2, 1)
-            )
-        offered = self.completions(self.editor.text) if not self.editor.cycle else self.editor.cycle
-        rows.append([("dim", "  " + ("  ".join(name.split()[-1] for name in offered[:20]) or self.status_row()))])
-        return rows[-max(height - 1, 1) :]
-
-    def paint(self, line: Line, width: int = sys.maxsize // 8) -> str:
-        painted = ""
-        for style, text in line:
-            text = printable(text).replace("\n", "\\n").expandtabs(4)
-            text = text[: fitting(text, max(width, 0))]
-            width -= len(text) if text.isascii() else sum(map(cells, text))
-            codes = "".join(self.styles[name] for name in style.split())
-            painted += f"{codes}{text}{self.styles['plain']}" if codes else text
-        return painted
-
-    def draw(self, live: bool = True) -> None:
-        """A frame is one write. It erases from the second column, or tmux would keep a copy of a cleared screen."""
-        (width, height), code = self.size(), self.capability
-        finished, self.finished = self.finished + self.prose.rows(width, ended=False), []
-        rows = [self.paint(row, width) for row in self.live_rows(width, height)] if live and not self.closed else []
-        frame = f"\r {code('ed')}\r" + "".join(self.paint(line) + "\r\n" for line in finished)
-        put(sys.stdout, frame + code("rmam") + "\r\n".join(rows) + code("smam") + "\r" + code("cuu1") * (len(rows) - 1))
+            rows += screen.editor_rows(self.answer, "?", True, self.wanted["secret"])
+        if editor.text or not self.answering:
+            rows += screen.editor_rows(editor, ">", not self.answering)
+        offered = "  ".join(name.split()[-1] for name in (editor.cycle or self.completions(editor.text))[:20])
+        return [*rows, [("dim", f"  {self.hint or offered or screen.status_row()}")]]
 
 
-def duration(seconds: float) -> str:
-    return f"{seconds:.0f}s" if seconds < 59.5 else f"{seconds // 60:.0f}m{int(seconds % 60):02}s"
-
-
-# ━━ 16 Conversation ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
+# ━━ 18 Conversation ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
 # The interactive session on either front end: prompts, slash commands and the first run.
 
 OPENROUTER_URL = "https://openrouter.ai/api/v1"
-KEY_HELP = """\
-Enter sends; Alt+Enter or Ctrl+J starts a new line. Up and Down recall prompts; Tab completes commands.
-Ctrl+C cancels the turn, and quits if pressed again. Ctrl+D quits. Ctrl+L clears the prompt."""
+SERVER_MENU = """\
+  1  Try again. No server yet? Install Ollama, then: ollama pull {}
+  2  Use OpenRouter, with an API key
+  3  Use a server at another address (llama.cpp, LM Studio, vLLM)"""
+KEY_HELP = """
+Enter sends, or queues while a turn runs. Alt+Enter or Ctrl+J: a new line.
+Up and Down recall prompts. Tab completes commands. Ctrl+L clears the prompt.
+Ctrl+C cancels the turn, and quits if pressed again. Ctrl+D quits."""
 
 
 class Conversation:
     def __init__(self, agent: Agent, front: Plain | Terminal) -> None:
-        self.agent, self.front, self.warmed = agent, front, False
+        self.agent, self.front, self.warmed, self.cancelled = agent, front, False, False
+        self.first_run = not agent.config.user and not (agent.places.project / ".codehamr" / "sessions").exists()
+        self.first_run &= agent.config.project == parse_config(FIRST_CONFIG, agent.places.project_config)
         self.commands: dict[str, tuple[Callable[[str], object], str, str]] = {
-            "/models": (self.models, "[NAME | --default]", "list profiles, select one, or make this your default"),
-            "/model": (self.model, "[QUERY]", "search the server's models and pick one for this session"),
+            "/models": (self.models, "[NAME | --default]", "list profiles, select one, or set your default"),
+            "/model": (self.model, "[QUERY]", "pick one of the server's models for this session"),
             "/clear": (self.clear, "", "forget the conversation and the prompt history"),
             "/cost": (self.cost, "", "show tokens and cost so far"),
             "/help": (self.help, "", "show commands and keys"),
@@ -3064,25 +3131,24 @@ class Conversation:
         self.front.emit("info", text=text)
 
     def run(self, prompt: str) -> None:
-        self.say(f"codehamr {VERSION} in {self.agent.places.project}; /help lists commands and keys")
-        if self.agent.session.steps:
-            last = next(step for step in self.agent.session.steps[::-1] if step.author == "user")
-            self.say(f"Resumed. The last prompt was: {brief(last.items[0]['content'])}")
+        self.say(f"codehamr {VERSION} in {self.agent.places.project}\n/help lists commands and keys.")
+        said = [item for step in self.agent.session.steps for item in step.items if item["type"] == "message"]
+        for item in [item for item in said if not item["content"].startswith(NOTE)][-2:]:
+            self.front.emit("asked" if item["role"] == "user" else "info", text=brief(item["content"], 400))
         self.guarded(lambda: self.probe(offer_help=True))
         if prompt:
-            self.say(f"> {prompt}")
+            self.front.emit("asked", text=prompt)
             self.guarded(lambda: self.handle(prompt))
         with contextlib.suppress(EOFError):
-            cancelled = False
             while True:
                 try:
-                    line, cancelled = self.front.read_prompt(), False
+                    line, self.cancelled = self.front.read_prompt(), False
                     self.guarded(functools.partial(self.handle, line))
-                except KeyboardInterrupt:
-                    if cancelled and isinstance(self.front, Plain):
+                except KeyboardInterrupt:  # the terminal counts its own Ctrl+C
+                    if self.cancelled and isinstance(self.front, Plain):
                         return
-                    cancelled = True
-                    self.say("\nCtrl+C again quits" * isinstance(self.front, Plain))
+                    self.cancelled = True
+                    self.say("\nCtrl+C again quits" if isinstance(self.front, Plain) else "cancelled")
 
     def guarded(self, action: Callable[[], object]) -> None:
         try:
@@ -3099,15 +3165,16 @@ class Conversation:
             self.history.append(line)
             with contextlib.suppress(OSError):
                 append_line(self.agent.places.own("history"), json.dumps(line))
-        name, _, argument = line.strip().partition(" ")
-        if not re.fullmatch(r"/[a-z]+", name):
+        word, _, argument = line.strip().partition(" ")
+        if not re.fullmatch(r"/[A-Za-z]+", word):
             self.warmed = True
-            self.agent.turn(line)
-        elif name not in self.commands:
-            raise Failure(f"There is no command {name}. Commands: {', '.join(self.commands)}.")
-        else:
-            self.guarded(self.reload)
-            self.commands[name][0](argument.strip())
+            self.cancelled = self.agent.turn(line)["status"] == "cancelled"
+            return
+        names = [word.lower()] if word.lower() in self.commands else self.completions(word.lower())
+        if len(names) != 1 or names[0] == "/clear" != word.lower():  # nothing is erased on a guess
+            raise Failure(f"There is no command {word}. Commands: {', '.join(self.commands)}.")
+        self.guarded(self.reload)
+        self.commands[names[0]][0](argument.strip())
 
     def reload(self) -> None:
         """A profile that was edited takes effect at once. If the file is broken, the running settings stay."""
@@ -3126,10 +3193,9 @@ class Conversation:
 
     def show_status(self) -> None:
         agent, client = self.agent, self.agent.client
-        used = agent.tokens(agent.session.steps) if agent.session.steps else 0
-        self.front.emit(
-            "status", model=client.profile.model, used=used, window=client.window, cost=agent.session.totals["cost"]
-        )
+        used = agent.context.tokens(agent.session.steps) if agent.session.steps else 0
+        window = client.window if client.surveyed else 0
+        self.front.emit("status", model=client.profile.model, used=used, window=window, **agent.session.totals)
 
     def warm(self) -> None:
         """While the user types a first prompt, a local server reads everything that will come before it."""
@@ -3138,8 +3204,9 @@ class Conversation:
         def prefill() -> None:
             with contextlib.suppress(Failure):
                 client.survey(lambda kind, **event: agent.emit(kind, **event) if kind == "notice" else None)
-                fits = sum(step.weight for step in agent.session.steps) < agent.budget()
-                client.touch(agent.fields, agent.session.items(client.identity) if fits else [])
+                self.show_status()
+                history = agent.session.items(client.identity) if agent.context.fits(agent.session.steps) else []
+                client.touch(agent.context.fields, history)
 
         if not self.warmed and not client.profile.key:
             self.warmed = True
@@ -3166,7 +3233,9 @@ class Conversation:
                 self.front.emit("notice", text=f"The server at {client.root} has no {client.profile.model}. {cure}")
 
         self.show_status()
-        (thread := background(attempt)).join(0 if client.profile.key else 1)
+        if first_run := offer_help and self.first_run:
+            self.front.emit("phase", text="asking the server")
+        (thread := background(attempt)).join(0 if client.profile.key else 30 if first_run else 1)
         if thread.is_alive() or client.profile.key or not (offer_help and sys.stdin.isatty()):
             background(report).join(0.01)
         elif client.lacks_model and client.models:
@@ -3201,42 +3270,43 @@ class Conversation:
             self.switch(profile.name, model)
 
     def offer_servers(self) -> None:
-        agent = self.agent
-        self.say(
-            f"  1  Try again. To get a server: install Ollama, run `ollama serve`, then `ollama pull {agent.client.profile.model}`"
-        )
-        self.say(
-            "  2  Use OpenRouter, with an API key\n  3  Use a server at another address (llama.cpp, LM Studio, vLLM)"
-        )
-        choice = self.front.ask("Type a number; Enter alone skips this:")
-        if choice == "1":
-            self.probe(offer_help=True)
-        if choice not in ("2", "3"):
-            return
-        if choice == "3":
-            name, fields = "server", {"url": self.front.ask("Its address, such as http://localhost:8080:"), "key": ""}
-        else:
-            key = "${OPENROUTER_API_KEY}" if os.environ.get("OPENROUTER_API_KEY") else ""
-            key = key or self.front.ask("Your OpenRouter key (hidden):", secret=True)
-            name, fields = "openrouter", {"url": OPENROUTER_URL, "key": key}
-        trial = Config(agent.places)
+        while True:
+            self.say(SERVER_MENU.format(self.agent.client.profile.model))
+            if (choice := self.front.ask("Type a number; Enter alone skips this:")) not in ("2", "3"):
+                return self.probe(offer_help=True) if choice == "1" else None
+            if choice == "3":
+                url = self.front.ask("Its address, such as http://localhost:8080:")
+                name, fields = "server", {"url": url if "://" in url else f"http://{url}", "key": ""}
+            else:
+                key = "${OPENROUTER_API_KEY}" if os.environ.get("OPENROUTER_API_KEY") else ""
+                key = key or self.front.ask("Your OpenRouter key (hidden):", secret=True)
+                name, fields = "openrouter", {"url": OPENROUTER_URL, "key": key}
+            try:
+                if (choice == "3" or fields["key"]) and (model := self.try_server(name, fields)):
+                    self.agent.url = ""
+                    return self.switch(self.make_default(name, {"llm": model, **fields}))
+            except Failure as error:
+                self.front.emit("notice", text=str(error).rpartition(f"profile '{name}': ")[2])
+
+    def try_server(self, name: str, fields: Json) -> str:
+        """The model that the user picks there. A key must work before it is saved."""
+        trial = Config(self.agent.places)
         trial.profiles = {name: {"llm": "none", **fields}}
         client = Client(trial.profile(name, None))
         try:
             client.list_models()
+            if (model := self.choose(client.models)) and fields["key"]:
+                Client(client.profile._replace(model=model)).touch({}, [])
         except ServerError as error:
-            self.front.emit("notice", text=client.advice(error))
-            return self.offer_servers()
-        if model := self.choose(client.models):
-            agent.url = ""
-            self.switch(self.make_default(name, {"llm": model, **fields}))
+            raise Failure(f"{client.root} did not work: {error}") from None
+        return model
 
     def save(self, path: Path, keys: list[str], value: Any) -> None:
         self.agent.config.save(path, keys, value)
         self.agent.config = Config(self.agent.places)
 
     def make_default(self, name: str, fields: Json) -> str:
-        """Saves a profile in the user's folder and makes it active there and here. A different one is never replaced."""
+        """Saves a profile in the user's folder and makes it active there and here. It replaces no other one."""
         config, places = self.agent.config, self.agent.places
         layers = {
             places.user_config: config.user.get("models", {}),
@@ -3292,11 +3362,10 @@ class Conversation:
 
     def clear(self, _: str) -> None:
         self.agent.clear()
-        self.agent.session.record({"type": "cleared"})  # so that --resume does not bring the old conversation back
         self.history.clear()
         self.show_status()
-        self.say("The conversation and the prompt history are cleared.")
         write_whole(self.agent.places.own("history"), b"", 0o600)
+        self.say("The conversation and the prompt history are cleared.")
 
     def cost(self, _: str) -> None:
         totals = self.agent.session.totals
@@ -3311,7 +3380,7 @@ class Conversation:
         raise EOFError
 
 
-# ━━ 17 Updates ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
+# ━━ 19 Updates ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
 # Only --update changes the program, and only to a file whose sum matches and which has shown that it runs.
 
 FROZEN = getattr(sys, "frozen", False)
@@ -3389,7 +3458,7 @@ def update() -> str:
     return f"Updated {program} from {VERSION} to {version}."
 
 
-# ━━ 18 Main ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
+# ━━ 20 Main ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
 # Arguments, signals, the headless front end and the exit status.
 
 EXIT_STATUS = {"verified": 0, "unchanged": 0, "error": 1, "unverified": 3, "cancelled": 130}
@@ -3403,7 +3472,7 @@ class Headless:
         self.as_json, self.reply, self.delivered = as_json, "", True
 
     def emit(self, kind: str, **event: Any) -> None:
-        if kind in DELTAS.values() or kind in ("phase", "output"):
+        if kind in LIVE_EVENTS:
             return
         self.reply = event["text"] if kind == "reply" else self.reply
         if self.as_json:
@@ -3477,6 +3546,22 @@ def prepare_process() -> None:
             ctypes.windll.kernel32.SetDllDirectoryW(None)
 
 
+def handle_signals(interactive: bool, drawing: bool = False) -> None:
+    last = 0.0
+
+    def stop(number: int, _: object) -> None:
+        nonlocal last
+        if interactive and number != signal.SIGINT:
+            raise SystemExit(128 + number)
+        if not FROZEN or drawing or time.monotonic() > last + 0.1:  # a frozen build gets the terminal's own twice
+            last = time.monotonic()
+            raise KeyboardInterrupt
+
+    for name in ("SIGINT", "SIGTERM", "SIGHUP"):
+        if hasattr(signal, name) and (name == "SIGINT" or signal.getsignal(getattr(signal, name)) != signal.SIG_IGN):
+            signal.signal(getattr(signal, name), stop)
+
+
 def start_agent(options: argparse.Namespace, front: Plain | Terminal | Headless) -> Agent:
     try:
         import yaml  # noqa: F401
@@ -3492,6 +3577,7 @@ def converse(options: argparse.Namespace) -> None:
     if os.isatty(0) and os.isatty(1) and os.environ.get("TERM") != "dumb":
         with contextlib.suppress(ImportError):
             front = Terminal()
+    handle_signals(interactive=True, drawing=isinstance(front, Terminal))
     with front if isinstance(front, Terminal) else contextlib.nullcontext():
         agent = start_agent(options, front)
         if RELEASES_URL and os.environ.get("CODEHAMR_NO_UPDATE_CHECK") != "1":
@@ -3501,26 +3587,10 @@ def converse(options: argparse.Namespace) -> None:
             front.emit("info", text="Continue this session with: codehamr --resume")
 
 
-def handle_signals(interactive: bool) -> None:
-    last = 0.0
-
-    def stop(number: int, _: object) -> None:
-        nonlocal last
-        if interactive and number != signal.SIGINT:
-            raise SystemExit(128 + number)
-        if time.monotonic() > last + 0.1:  # a frozen build gets each Ctrl+C twice
-            last = time.monotonic()
-            raise KeyboardInterrupt
-
-    for name in ("SIGINT", "SIGTERM", "SIGHUP"):
-        if hasattr(signal, name) and (name == "SIGINT" or signal.getsignal(getattr(signal, name)) != signal.SIG_IGN):
-            signal.signal(getattr(signal, name), stop)
-
-
 def run(headless: Headless) -> int:
     try:
         options = parse_arguments()
-        handle_signals(interactive=not options.print)
+        handle_signals(interactive=False)
         if options.update:
             put(sys.stdout, update() + "\n")
         elif options.print:
