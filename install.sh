@@ -35,7 +35,7 @@ download() {
     if have curl; then
         curl -fsSL --connect-timeout 30 --speed-limit 1 --speed-time 60 -o "$stage/$1" "$url"
     elif have wget; then
-        wget -q -T 60 -O "$stage/$1" "$url"
+        wget -q -t 1 -O "$stage/$1" "$url"
     else
         fail "curl or wget is needed."
     fi || fail "could not download $url. Nothing was changed."
