@@ -18,7 +18,7 @@ from typing import NoReturn
 
 ROOT = Path(__file__).resolve().parent
 SOURCE, DIST, RELEASE = ROOT / "codehamr.py", ROOT / "dist", ROOT / "dist" / "release"
-VENV = Path(os.environ.get("CODEHAMR_VENV") or ROOT / ".venv").absolute()
+VENV = ROOT / (os.environ.get("CODEHAMR_VENV") or ".venv")
 WINDOWS = os.name == "nt"
 PYTHON = VENV / ("Scripts/python.exe" if WINDOWS else "bin/python")
 BINARY = DIST / ("codehamr.exe" if WINDOWS else "codehamr")
@@ -208,7 +208,7 @@ def main() -> None:
         options.set_defaults(task=task)
         if task in (release_binary, release):
             options.add_argument("releases_url", help="to stamp in, such as https://github.com/OWNER/REPO/releases")
-    chosen = vars(parser.parse_args())
+    chosen = vars(parser.parse_args(sys.argv[1:] or ["--help"]))
     chosen.pop("task")(**chosen)
 
 
