@@ -20,7 +20,8 @@ TEXT = "naïve → 日本語"  # no Windows code page holds all of it
 def environment(home, **variables):
     """The caller's environment, with a home of its own and none of the user's settings."""
     kept = {name: value for name, value in os.environ.items() if not name.startswith(("CODEHAMR_", "PYTEST_"))}
-    homes = dict.fromkeys(("HOME", "USERPROFILE", "LOCALAPPDATA", "SHIV_ROOT", "CODEHAMR_HOME", "PREFIX"), home)
+    homes = dict.fromkeys(("HOME", "USERPROFILE", "LOCALAPPDATA", "CODEHAMR_HOME", "PREFIX"), home)
+    homes["SHIV_ROOT"] = home / ".shiv"
     return {name: str(value) for name, value in {**kept, **homes, "no_proxy": "127.0.0.1", **variables}.items()}
 
 
