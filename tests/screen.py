@@ -156,7 +156,7 @@ class Screen:
             on_failure.callback(self.close)
             self.pid = int(self.until(lambda: re.search(rb"\[job (\d+)]", self.raw))[1])
             if self.ready is None:
-                self.until(lambda: self.draft == "|" and "%" in self.status_row)
+                self.until(lambda: self.draft == "|" and "/help" in self.text.replace("\n", "") and self.status_row)
             else:
                 self.see(self.ready)
             on_failure.pop_all()

@@ -262,8 +262,9 @@ def test_any_command_reloads_the_config(project, server):
     with Screen(project) as screen:
         project.configure(llm="edited", context_size=32768)
         screen.enter("/cost")
-        screen.see_status("edited · 0% of 32k")
+        screen.see_status("edited")
         screen.turn("go")
+        screen.see_status("of 32k")
     assert server.requests[0]["model"] == "edited"
 
 

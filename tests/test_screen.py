@@ -156,7 +156,7 @@ def test_the_status_row_has_model_window_time_and_the_summed_cost(project):
     reply = Reply(frames(ANSWER, input_tokens=16_000, output_tokens=384, cost=0.25))
     project.configure(key="k")
     with Screen(project, reply) as screen:
-        screen.see_status(r"scripted · 0% of 64k$")
+        screen.see_status("scripted")
         screen.turn("one")
         screen.see_status(r"scripted · 25% of 64k · \d+s.* · \$0\.25$")
         screen.turn("two")
