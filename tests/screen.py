@@ -29,7 +29,7 @@ UP, DOWN, RIGHT, LEFT, HOME, END = (f"\x1b[{letter}" for letter in "ABCDHF")
 ENTER, TAB, BACKSPACE, DELETE, ESCAPE = "\r", "\t", "\x7f", "\x1b[3~", "\x1b"
 BRACKETED_PASTE = 2004 << 5  # pyte's number for the private mode
 VERDICT = re.compile(r"(?m)^ ?\S (VERIFIED|UNVERIFIED|ERROR|unchanged|cancelled)\b")
-MARKERS = (">", "?", "›")  # what may stand before an editor's first row
+MARKERS = (">", "?")  # before the first row of a draft, and of an answer
 PATIENCE = 20
 
 # Unlike a real shell it never mends the terminal's modes, so the tests see them as the program left them.

@@ -72,6 +72,16 @@ def test_an_unknown_command_is_refused_but_a_path_is_a_prompt(project):
     assert [prompts(request) for request in project.server.requests] == [["/etc/hosts has a typo"]]
 
 
+def test_the_start_of_a_command_runs_it_unless_it_erases(project):
+    with Screen(project) as screen:
+        screen.turn("one")
+        for line, then in (("/Co", "tokens in"), ("/cl", "no command /cl."), ("/mo", "no command /mo.")):
+            screen.enter(line)
+            screen.see(then)
+        screen.turn("two")
+    assert prompts(project.server.requests[-1]) == ["one", "two"]
+
+
 def test_cost_adds_up_what_was_billed_also_after_resume(project):
     with Screen(project, Reply(frames(ANSWER, input_tokens=1200, output_tokens=30, cost=0.125))) as screen:
         screen.enter("/cost")

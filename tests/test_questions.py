@@ -78,7 +78,7 @@ def test_everything_covers_the_session_but_not_a_resumed_one(project):
         screen.quit()
     assert made(project) and made(project, "../outside") and b"price * count" in project.get("shop.py")
     with Screen(project, TOUCH, flags="--resume") as screen:
-        screen.see("Resumed")
+        screen.see("> go", "I cannot check this.")
         screen.enter("again")
         screen.see_question(RUN)
 

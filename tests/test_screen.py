@@ -175,7 +175,7 @@ def test_the_clocks_run_and_the_rate_shows_while_a_reply_streams(project):
     events = frames(say("word " * 2000), delta_size=5)
     with Screen(project, Reply([piece for event in events for piece in (event, 0.02)])) as screen:
         screen.enter("go")
-        screen.see_row(r"writing [1-9]\d*s$")
+        screen.see_row(r"writing [1-9]\d*s\b")
         screen.see_status(r" [1-9]\d*s · [1-9]\d* tok/s")
 
 
@@ -214,7 +214,7 @@ def test_each_wait_is_named_and_ctrl_c_ends_it_and_returns_the_queue(project, se
         if prepare:
             prepare(server)
         screen.enter("first")
-        screen.see_row(rf"^\S {words} \d+s$")
+        screen.see_row(rf"^\S {words} (\d+m)?\d+s\b")
         screen.until(lambda: server.requests or not step)
         screen.enter("second")
         screen.see("queued: second")
