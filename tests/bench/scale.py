@@ -92,13 +92,14 @@ def edits(program, kilobytes, options):
     count = kilobytes * 1000 // len(function(10_000))
     parts, chance, last = [function(number) for number in range(count)], random.Random(options.seed), count - 1
     before, edited = "".join(parts), "".join([*parts[:-1], function(last, 3)])
-    rewritten = "".join(function(number, 3 if chance.random() < 0.3 else 2) for number in range(count))
-    shuffled = "".join(chance.sample(parts, count))
+    # No reply can hold megabytes, so a rewrite keeps one function in twenty.
+    rewritten = "".join(function(number, 3 if chance.random() < 0.3 else 2) for number in range(0, count, 20))
+    shuffled = "".join(chance.sample(parts, count // 20))
     cases = {
         "edit, ms": (edit("big.py", function(last), function(last, 3)), edited),
         "miss, ms": (edit("big.py", function(last, 4), "pass"), before),
-        "rewrite of 30% of the functions, ms": (write("big.py", rewritten), rewritten),
-        "rewrite in another order, ms": (write("big.py", shuffled), shuffled),
+        "rewrite to a twentieth, ms": (write("big.py", rewritten), rewritten),
+        "the same in another order, ms": (write("big.py", shuffled), shuffled),
     }
 
     def seconds(call, after):
