@@ -130,7 +130,12 @@ def resolved(path: Path) -> Path:
 
 
 def background(work: Callable[[], object]) -> threading.Thread:
-    thread = threading.Thread(target=work, daemon=True)
+    def run() -> None:
+        if sys.platform != "win32":  # only the main thread can act on a signal, so none may go elsewhere
+            signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - {signal.SIGTTIN, signal.SIGTTOU})
+        work()
+
+    thread = threading.Thread(target=run, daemon=True)
     thread.start()
     return thread
 
@@ -297,8 +302,9 @@ def parse_config(text: str, path: Path) -> Json:
             if name not in shape and "*" not in shape:
                 import difflib
 
+                aside = " (request fields go under 'extra')" * ("extra" in shape)
                 nearest = difflib.get_close_matches(name.lower(), shape, 1, 0)[0]
-                fail(key, f"unknown key '{brief(name, 24)}'; the nearest known one is '{nearest}'")
+                fail(key, f"unknown key '{brief(name, 24)}'; the nearest known one is '{nearest}'{aside}")
             if name in found and written.count(name) > 1:
                 fail(key, f"'{name}' is given twice")
             if value.value != "" and not value.tag.endswith(":null"):
@@ -327,7 +333,8 @@ def parse_config(text: str, path: Path) -> Json:
         if next(itertools.islice(json.JSONEncoder().iterencode(config), MAX_SETTINGS_BYTES, None), None):
             raise ValueError("its aliases expand to too much text")
     except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        mark = (isinstance(error, yaml.scanner.ScannerError) and error.context_mark) or error.problem_mark
+        line = mark.line + 1 if mark else 1
         raise Failure(f"{path}, line {line}: {error.problem}. Check the indentation and quotes.") from None
     except (yaml.YAMLError, ValueError, TypeError, RecursionError) as error:
         raise Failure(f"{path}: {brief(str(error))}") from None
@@ -546,9 +553,11 @@ class ServerError(Failure):
     def __init__(self, status: int, body: str, wait: float | None = None) -> None:
         found = parse_json(body)
         error = pick(dict, found, "response", "error") or pick(dict, found, "error") or found
+        error = {"message": "the response failed"} if pick(dict, error, "response") else error
         said = pick(str, error, "message") or pick(str, error, "error") or body
         super().__init__(brief(f"{said} {pick(str, error, 'metadata', 'raw')}", 400))
-        self.status, self.body, self.wait = status or pick(int, error, "code"), body, wait
+        self.status, self.wait = status, wait
+        self.body = json.dumps([error, pick(str, found, "response", "error_type")]) if found else body
 
 
 class Overflow(Failure):
@@ -677,9 +686,10 @@ def fetch(url: str, seconds: float, body: Json | None = None, key: str = "", mos
 
 def stream_events(pieces: Iterable[bytes]) -> Iterator[Json]:
     """The JSON objects on a stream's `data:` lines, wherever the pieces were cut."""
-    pending = bytearray()
+    pending, opening = bytearray(), b""
     for piece in itertools.chain(pieces, [b"\n"]):
         pending += piece
+        opening += piece[: max(4096 - len(opening), 0)]
         if len(pending) > MAX_EVENT_BYTES:
             raise Failure(f"The server sent a stream event larger than {MAX_EVENT_BYTES // MIB} MiB.")
         if b"\n" in piece:
@@ -687,6 +697,8 @@ def stream_events(pieces: Iterable[bytes]) -> Iterator[Json]:
             for line in whole.decode(errors="replace").split("\n"):
                 if line.startswith("data:") and isinstance(event := parse_json(line[5:]), dict):
                     yield event
+    if opening.lstrip().startswith((b"{", b"<")):  # a page, not a stream
+        raise ServerError(404, opening.decode(errors="replace"))
 
 
 class Reply:
@@ -895,6 +907,8 @@ class Client:
 
     def advice(self, error: ServerError) -> str:
         profile, said = self.profile, str(error).rstrip(".")
+        if "CERTIFICATE_VERIFY_FAILED" in said:
+            return f"The certificate of {self.root} is not trusted ({said}).\nName your CA bundle in SSL_CERT_FILE."
         if not error.status:
             cure = "Check the profile's url and your network."
             if on_this_machine(profile.url):
@@ -1964,6 +1978,8 @@ def verdict(status: str, reason: str = "", **facts: Any) -> Json:
 # The conversation as steps, in memory and on disk. Whatever was saved loads again, and every call gets a result.
 
 SESSION_FORMAT = 1
+ITEM_TEXTS = {"message": ("role", "content"), "function_call": ("call_id", "name", "arguments"), "reasoning": ()}
+ITEM_TEXTS["function_call_output"] = ("call_id", "output")
 DENSE_BYTES = bytes(byte for byte in range(256) if byte not in b" abcdefghijklmnopqrstuvwxyz")
 INTERRUPTED = "[interrupted: this call may have run in part, or not at all]"
 
@@ -1984,13 +2000,17 @@ class Step:
     """A prompt, or a reply with its results. `author` is "user", or the model and server that replied."""
 
     def __init__(self, author: str, items: list[Json]) -> None:
-        self.author, self.items = author, items
+        self.author, self.items = author, list[Json]()
+        for item in items:
+            self.add(item)
 
     @functools.cached_property
     def weight(self) -> float:
         return weigh(texts(self.items)) + 8 * len(self.items)  # the template wraps each item
 
     def add(self, item: Json) -> None:
+        if not all(isinstance(item[key], str) for key in ITEM_TEXTS[item["type"]]):
+            raise TypeError("a damaged item")
         self.items.append(item)
         self.__dict__.pop("weight", None)
 
@@ -2169,29 +2189,31 @@ class Context:
             if not self.fits(session.steps):
                 self.shrink()
             items, guess = session.items(client.identity), self.tokens(session.steps)
-            if items == refused:
+            most = min(client.profile.max_tokens or MAX_REPLY_TOKENS, int((client.window - guess) * 0.9))
+            if (items, most) == refused:
                 break
             self.emit("status", used=guess, window=client.window)
-            most = min(client.profile.max_tokens or MAX_REPLY_TOKENS, int((client.window - guess) * 0.9))
             try:
                 reply = client.complete(self.fields, items, max(most, 32), self.emit)
                 self.account(reply, items, guess)
                 return reply
             except Overflow as overflow:
-                refused = items
-                if 0 < overflow.window < client.window:
-                    client.window = overflow.window
-                if guess < client.window * 0.9:  # so the guess was too low
-                    session.scale *= client.window / guess
+                refused = items, most
+                window = overflow.window or client.served or max(int(guess * 0.9), min(client.window // 2, 4096))
+                if window < client.window:
+                    client.window = window
+                else:  # the window was known, so the guess was too low
+                    session.scale *= min(max(client.window / guess, 1.1), 4)
                 self.emit("notice", text=f"{overflow} Going on in a window of {client.window:,} tokens.")
         raise Failure(f"The conversation does not fit the server's window, however it is shortened.\n{RAISE_WINDOW}")
 
     def was_cut(self, counted: int, items: list[Json], guess: int) -> bool:
         """Ollama drops old messages without a word. It then counts fewer tokens than before, or than is possible."""
         client = self.client
-        if counted <= 256 or guess <= 2048 or not (client.is_ollama or not (client.profile.key or client.served)):
+        may_cut = client.is_ollama or not (client.profile.key or client.served)
+        if not may_cut or counted <= 256 or guess <= max(2048, client.served / 2):
             return False
-        if client.is_ollama and counted < self.last_count and guess > client.window / 2:
+        if counted < self.last_count:
             return True
         return counted < guess * 0.6 and counted < len(re.sub(r"(.)\1{3,}", "", str(texts(items)))) / 8
 
@@ -2205,7 +2227,7 @@ class Context:
         self.emit("usage", **usage, seconds=round(time.monotonic() - reply.began, 3))
         self.emit("status", used=(counted or guess) + written, cost=self.session.totals["cost"])
         if cut:
-            window = self.client.served or max(1 << (counted - 1).bit_length(), 2048)
+            window = self.client.served or max(1 << (max(counted, self.last_count) - 1).bit_length(), 2048)
             raise Overflow(f"The server silently cut the prompt. {RAISE_WINDOW}", window)
         self.last_count = 0 if reply.of("reasoning") else counted  # templates may drop old reasoning
 
@@ -2327,7 +2349,7 @@ class Agent:
         if phases := [item["phase"] for item in reply.of("message") if item.get("phase")]:
             said["phase"] = phases[-1]
         if items := [said] * bool(text.strip()) + [call.item for call in calls]:
-            self.session.add(self.client.identity, reply.of("reasoning") + items)
+            self.session.add(self.client.identity, reply.of("reasoning") * (bool(calls) or not reply.cut) + items)
         return text, calls, reply.cut
 
     def conclude(self, reply: str) -> Outcome:
@@ -3276,7 +3298,7 @@ class Conversation:
                 return self.probe(offer_help=True) if choice == "1" else None
             if choice == "3":
                 url = self.front.ask("Its address, such as http://localhost:8080:")
-                name, fields = "server", {"url": url if "://" in url else f"http://{url}", "key": ""}
+                name, fields = "server", {"url": url if "://" in url else f"http://{url}"}
             else:
                 key = "${OPENROUTER_API_KEY}" if os.environ.get("OPENROUTER_API_KEY") else ""
                 key = key or self.front.ask("Your OpenRouter key (hidden):", secret=True)
@@ -3295,7 +3317,7 @@ class Conversation:
         client = Client(trial.profile(name, None))
         try:
             client.list_models()
-            if (model := self.choose(client.models)) and fields["key"]:
+            if (model := self.choose(client.models)) and "key" in fields:
                 Client(client.profile._replace(model=model)).touch({}, [])
         except ServerError as error:
             raise Failure(f"{client.root} did not work: {error}") from None
@@ -3532,6 +3554,9 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def prepare_process() -> None:
+    while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:  # a closed standard stream must not lend a pipe its number
+        pass
+    os.close(spare)
     for stream in (sys.stdin, sys.stdout, sys.stderr):
         with contextlib.suppress(AttributeError):
             stream.reconfigure(encoding="utf-8", errors="replace")  # type: ignore[union-attr]
