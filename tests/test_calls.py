@@ -1,0 +1,189 @@
+"""Whatever the model sends becomes a well-formed call, or a short error for it."""
+
+import json
+
+import pytest
+
+from project import ANSWER, GIVE_UP
+from server import Reply, call, frame, frames, read, say, write
+
+ARGUMENTS = {"path": "new.txt", "content": "one\n  two\n"}
+AS_JSON = json.dumps({"name": "write_file", "arguments": ARGUMENTS})
+
+
+def as_xml(content="one\n  two\n"):
+    fields = f"<parameter=path>\nnew.txt\n</parameter>\n<parameter=content>\n{content}\n</parameter>"
+    return f"<function=write_file>\n{fields}\n</function>"
+
+
+def calls_in(request):
+    return [item for item in request["input"] if item["type"] == "function_call"]
+
+
+def hints(result):
+    return [event for event in result.events if event["type"] == "notice" and "template" in event["text"]]
+
+
+REPAIRABLE = {
+    "filename": call("write_file", filename="new.txt", content=ARGUMENTS["content"]),
+    "file_path": call("write_file", file_path="new.txt", contents=ARGUMENTS["content"]),
+    "camel case": call("write_file", filePath="new.txt", content=ARGUMENTS["content"]),
+    "stray keys": call("write_file", **ARGUMENTS, description="why", append=False),
+    "encoded twice": call("write_file", raw=json.dumps(json.dumps(ARGUMENTS))),
+    "wrapped": call("write_file", arguments=ARGUMENTS),
+    "raw newlines": call("write_file", raw='{"path": "new.txt", "content": "one\n  two\n"}'),
+    "prefixed name": call("functions.write_file", **ARGUMENTS),
+}
+
+
+@pytest.mark.parametrize("item", REPAIRABLE.values(), ids=REPAIRABLE)
+def test_an_unambiguous_call_is_repaired_and_enters_history_well_formed(project, server, item):
+    project.run(item, GIVE_UP)
+    assert project.get("new.txt") == b"one\n  two\n"
+    [sent] = calls_in(server.requests[-1])
+    assert (sent["name"], json.loads(sent["arguments"])) == ("write_file", ARGUMENTS)
+
+
+@pytest.mark.parametrize("numbers", [{"offset": "2", "limit": 1.0}, {"offset": 2, "limit": None}])
+def test_numbers_are_fitted_to_their_type(project, numbers):
+    project.run(read("shop.py", **numbers), ANSWER)
+    assert project.results[0].startswith("2\t")
+
+
+REFUSED = {
+    "two paths": (call("write_file", file="new.txt", filename="b", content=""), "path, content"),
+    "no content": (call("write_file", path="new.txt"), "path, content"),
+    "null content": (call("write_file", path="new.txt", content=None), "path, content"),
+    "append": (call("write_file", **ARGUMENTS, append=True), "path, content"),
+    "append as a mode": (call("write_file", **ARGUMENTS, mode="append"), "path, content"),
+    "a list for a command": (call("bash", command=["touch", "new.txt"]), "command"),
+    "another folder": (call("bash", command="touch new.txt", cwd="src"), "command"),
+    "no arguments": (call("bash", raw=""), "command"),
+    "not an object": (call("bash", raw='["touch new.txt"]'), "JSON object"),
+    "cut in a string": (call("write_file", raw='{"path": "new.txt", "content": "on'), "smaller"),
+    "cut before the brace": (call("bash", raw='{"command": "touch new.txt"'), "smaller"),
+    "endless nesting": (call("bash", raw="[" * 5000), "JSON object"),
+    "unknown tool": (call("create file!", **ARGUMENTS), "bash, read_file, write_file, edit_file"),
+}
+
+
+@pytest.mark.parametrize(("item", "words"), REFUSED.values(), ids=REFUSED)
+def test_a_doubtful_call_is_not_run_and_gets_a_short_error(project, item, words):
+    project.run(item, GIVE_UP)
+    assert not (project.dir / "new.txt").exists()
+    assert words in project.results[0]
+    assert len(project.results[0]) < 300
+
+
+def test_a_broken_call_does_not_cost_its_neighbours(project):
+    project.run([write("a", "1"), call("bash", raw="{"), write("b", "2")], GIVE_UP)
+    assert (project.get("a"), project.get("b"), len(project.results)) == (b"1", b"2", 3)
+
+
+@pytest.mark.parametrize("call_id", ["same", "", None])
+def test_missing_and_repeated_ids_are_replaced(project, server, call_id):
+    first, second, third = ({**write(name, name), "call_id": call_id} for name in "abc")
+    assert project.run([first, second], third, GIVE_UP).verdict["changed"] == ["a", "b", "c"]
+    assert len({item["call_id"] for item in calls_in(server.requests[-1])}) == 3
+
+
+def done(item, call_id):
+    return frame({"type": "response.output_item.done", "output_index": 0, "item": {**item, "call_id": call_id}})
+
+
+def ending(*items):
+    output = [{**item, "call_id": f"final_{number}"} for number, item in enumerate(items)]
+    return frame({"type": "response.completed", "response": {"output": output, "usage": None}})
+
+
+A, B = write("a", "1"), write("b", "2")
+
+
+@pytest.mark.parametrize(
+    "pieces",
+    [[done(A, "1"), done(B, "2"), ending()], [done(A, "1"), done(B, "2"), ending(A, B)], [ending(A, B)]],
+    ids=["one index, empty final list", "other ids in the final list", "only the final list"],
+)
+def test_each_streamed_call_runs_once_in_order(project, server, pieces):
+    project.run(Reply(pieces), GIVE_UP)
+    assert [item["arguments"] for item in calls_in(server.requests[-1])] == [A["arguments"], B["arguments"]]
+
+
+PRINTED = {
+    "qwen": f"<tool_call>\n{as_xml()}\n</tool_call>",
+    "qwen without the opening tag": f"I will write it.\n{as_xml()}\n</tool_call>\n",
+    "qwen in the same line": f"I will write it. {as_xml()}\n</tool_call>",
+    "hermes": f"I will write it. <tool_call>{AS_JSON}</tool_call>",
+    "hermes without the closing tag": f"<tool_call>\n{AS_JSON}",
+    "array": f"<tool_call>[{AS_JSON}]</tool_call>",
+    "bare": AS_JSON,
+    "bare after a space": f" {AS_JSON}",
+    "bare and indented": "Writing.\n" + json.dumps(json.loads(AS_JSON), indent=2),
+    "bare array and indented": json.dumps([json.loads(AS_JSON)], indent=2),
+    "parameters": AS_JSON.replace("arguments", "parameters"),
+    "after a fence": f"```py\nx = 1\n```\n<tool_call>{AS_JSON}</tool_call>",
+}
+
+
+@pytest.mark.parametrize("text", PRINTED.values(), ids=PRINTED)
+def test_a_call_printed_at_the_end_of_a_reply_runs(project, server, text):
+    result = project.run(say(text), GIVE_UP)
+    assert project.get("new.txt") == b"one\n  two\n"
+    assert len(hints(result)) == len(calls_in(server.requests[-1])) == 1
+    assert not any("write_file" in item.get("content", "") for item in server.requests[-1]["input"])
+
+
+def test_a_printed_call_never_writes_part_of_its_content(project):
+    content = "Qwen writes <parameter=name> before a value."
+    project.run(say(as_xml(content)), GIVE_UP)
+    assert not (project.dir / "new.txt").exists() or project.get("new.txt") == content.encode()
+
+
+def test_printed_calls_pass_the_gate_and_the_hint_comes_once(project):
+    result = project.run(say(f"{AS_JSON}\n{AS_JSON}"), say(as_xml()), ANSWER, flags="--json -p")
+    assert ["denied" in text.lower() for text in project.results] == [True] * 3
+    assert not (project.dir / "new.txt").exists()
+    assert len(hints(result)) == 1
+
+
+QUOTED = {
+    "fenced": f"Like this:\n```json\n{AS_JSON}\n```",
+    "in an open fence": f"```\n{as_xml()}",
+    "inline code": f"It sends `<tool_call>{AS_JSON}</tool_call>`",
+    "words follow": f"<tool_call>{AS_JSON}</tool_call>\nis what such a call looks like.",
+    "other json": '{"name": "shop", "arguments": {"path": "new.txt"}}',
+}
+
+
+@pytest.mark.parametrize("text", QUOTED.values(), ids=QUOTED)
+def test_a_quoted_call_stays_text(project, server, text):
+    result = project.run(say(text), flags="--yolo -p")
+    assert (result.code, result.out, len(server.requests)) == (0, text + "\n", 1)
+    assert not (project.dir / "new.txt").exists()
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '[TOOL_CALLS]bash[ARGS]{"command": "touch new.txt"}',
+        "<tool_call>bash<arg_key>command</arg_key><arg_value>touch new.txt</arg_value></tool_call>",
+        '<|tool_call>call:bash{command: "touch new.txt"}',
+        '[TOOL_REQUEST]{"name": "bash", "arguments": {"command": "touch new.txt"}}[END_TOOL_REQUEST]',
+        "<tool_call>" + AS_JSON[:-8],
+    ],
+)
+def test_other_printed_formats_get_only_the_hint(project, text):
+    assert len(hints(project.run(say(text), ANSWER))) == 1
+    assert not (project.dir / "new.txt").exists()
+
+
+def test_a_call_that_is_both_printed_and_sent_runs_once(project):
+    project.run([say(AS_JSON), call("write_file", **ARGUMENTS)], GIVE_UP)
+    assert len(project.results) == 1
+
+
+def test_a_call_from_an_unfinished_response_never_runs(project, server):
+    result = project.run(Reply(frames(write("new.txt", "x"))[:-1]), ANSWER)
+    assert result.verdict["status"] == "unchanged"
+    assert not (project.dir / "new.txt").exists()
+    assert server.requests[0] == server.requests[1]
