@@ -1,0 +1,241 @@
+"""The window that is really served, what happens when it fills, and the prefix that a server's cache relies on."""
+
+import itertools
+import re
+
+import pytest
+
+from project import ANSWER, CLAIM, FIX, GIVE_UP, RUN_TEST
+from server import Reply, bash, flat, frame, frames, page, read, refusal, say, think, write
+
+TASK = "Read the chapters.  Keep «this» wording,\nword for word."
+
+
+def tokens(request):
+    return len(flat(request)) // 4
+
+
+def reading(project, count, lines=60):
+    """Steps that each read a file of their own."""
+    for number in range(count):
+        project.put(f"chapter{number}", f"chapter {number} goes on and on in plain words\n" * lines)
+    return [read(f"chapter{number}") for number in range(count)]
+
+
+def serving(window, steps, overflow):
+    """A step that plays `steps`, but answers with `overflow` whenever a request does not fit."""
+    steps = itertools.chain(steps, itertools.repeat(ANSWER))
+    return lambda request: overflow if tokens(request) > window else next(steps)
+
+
+def breaks(requests):
+    """How many requests do not begin with the whole request before them."""
+    return sum(not flat(new).startswith(flat(old)) for old, new in zip(requests, requests[1:]))
+
+
+def holds(request, prompt):
+    return any(item.get("content") == prompt for item in request["input"])
+
+
+def listing(**fields):
+    return {"data": [{"id": "another", "context_length": 99_999}, {"id": "scripted", **fields}]}
+
+
+STUDIO = {"key": "scripted", "max_context_length": 99_999, "loaded_instances": [{"config": {"context_length": 4096}}]}
+WINDOW_PAGES = {
+    "llama-server": {"/v1/models": {"data": [{"id": "x.gguf", "meta": {"n_ctx": 4096, "n_ctx_train": 99_999}}]}},
+    "llama-server's props": {"/props": {"default_generation_settings": {"n_ctx": 4096}}},
+    "ollama": {"/api/ps": {"models": [{"name": "a"}, {"name": "scripted:latest", "context_length": 4096}]}},
+    "vllm": {"/v1/models": listing(max_model_len=4096)},
+    "lm studio": {"/api/v1/models": {"models": [STUDIO]}},
+    "openrouter": {"/v1/models": listing(context_length=99_999, top_provider={"context_length": 4096})},
+    "openrouter's null": {"/v1/models": listing(context_length=4096, top_provider={"context_length": None})},
+}
+
+
+@pytest.mark.parametrize("pages", WINDOW_PAGES.values(), ids=WINDOW_PAGES)
+def test_the_served_window_is_never_exceeded_on_default_settings(project, server, pages):
+    project.configure(context_size=None)
+    server.pages |= pages
+    result = project.run(*reading(project, 20), ANSWER, prompt=TASK)
+    assert (result.code, len(server.requests)) == (0, 21)
+    assert max(tokens(request) + request["max_output_tokens"] for request in server.requests) <= 4096
+    assert all(holds(request, TASK) for request in server.requests)
+    assert result.err.count("OLLAMA_CONTEXT_LENGTH") == 1
+
+
+def test_context_size_wins_when_it_is_smaller(project, server):
+    project.configure(context_size=4096)
+    server.pages["/v1/models"] = listing(max_model_len=99_999)
+    result = project.run(*reading(project, 20), ANSWER)
+    assert (result.code, result.err) == (0, "")
+    assert max(map(tokens, server.requests)) < 4096
+
+
+@pytest.mark.parametrize("listed", [None, [], {"data": [None, 3, {"id": 4}]}, listing(max_model_len=-1)], ids=str)
+def test_a_strange_model_list_stops_nothing(project, server, listed):
+    server.pages["/v1/models"] = listed
+    assert project.run(ANSWER).code == 0
+
+
+def test_five_small_steps_in_8k_shrink_nothing(project, server):
+    project.configure(context_size=8192)
+    project.run(*reading(project, 5, lines=30), ANSWER)
+    assert (len(server.requests), breaks(server.requests)) == (6, 0)
+
+
+@pytest.mark.parametrize(
+    ("fields", "least", "most"),
+    [({}, 16_384, 16_384), ({"context_size": 8192}, 5000, 7700), ({"max_tokens": 30_000}, 30_000, 30_000)],
+)
+def test_a_reply_may_use_the_room_that_is_left(project, server, fields, least, most):
+    project.configure(**fields)
+    project.run(ANSWER)
+    assert least <= server.requests[0]["max_output_tokens"] <= most
+
+
+def test_a_prompt_that_cannot_fit_is_refused_with_both_sizes_and_not_kept(project, server):
+    project.configure(context_size=4096)
+    project.run(ANSWER)
+    result = project.run(flags="--json -p --resume", prompt="word " * 10_000)
+    sizes = [int(size.replace(",", "")) for size in re.findall(r"\d[\d,]{3,}", result.verdict["reason"])]
+    assert (result.code, len(server.requests)) == (1, 1)
+    assert 4096 in sizes
+    assert any(9000 < size < 20_000 for size in sizes)
+    assert project.run(flags="-p --resume").code == 0
+
+
+OPENAI = {"code": "context_length_exceeded", "message": "Your input exceeds the context window of this model."}
+NAMING = {
+    "llama-server": "request (5000 tokens) exceeds the available context size (4096 tokens), try increasing it",
+    "vllm": "This model's maximum context length is 4096 tokens. However, your request has 5000 input tokens.",
+    "vllm's other": "The engine prompt length 5000 exceeds the max_model_len 4096. Please reduce prompt.",
+    "lm studio": "Trying to keep the first 5000 tokens. The model is loaded with context length of only 4096 tokens",
+    "lm studio's other": "Cannot truncate prompt with n_keep (5000) >= n_ctx (4096)",
+    "openrouter": "This endpoint's maximum context length is 4096 tokens. However, you requested about 5000 tokens",
+    "anthropic": "prompt is too long: 5000 tokens > 4096 maximum",
+}
+OVERFLOWS = {name: refusal(400, text) for name, text in NAMING.items()} | {
+    "upstream": page({"error": {"message": "Provider returned error", "metadata": {"raw": NAMING["anthropic"]}}}, 400),
+    "ollama": refusal(400, "the prompt is longer than the context length"),
+    "lm studio without a size": refusal(400, "The number of tokens to keep is greater than the context length"),
+    "openai": page({"error": OPENAI}, 400),
+    "openai in the stream": Reply([frame({"type": "response.failed", "response": {"error": OPENAI}})]),
+}
+
+
+@pytest.mark.parametrize("name", OVERFLOWS)
+def test_an_overflow_is_learnt_from_and_never_sent_again(project, server, name):
+    project.configure(context_size=None)
+    result = project.run(serving(4096, reading(project, 25), OVERFLOWS[name]), prompt=TASK)
+    assert result.code == 0, result
+    assert all(holds(request, TASK) for request in server.requests)
+    assert len(set(map(flat, server.requests))) == len(server.requests)
+    assert 1 <= sum(tokens(request) > 4096 for request in server.requests) <= (1 if name in NAMING else 3)
+
+
+def test_an_overflow_that_no_shrink_cures_ends_the_turn(project, server):
+    result = project.run(*reading(project, 3), OVERFLOWS["openai"])
+    assert result.code == 1
+    assert len(set(map(flat, server.requests))) == len(server.requests) < 12
+
+
+def test_an_overflow_caused_by_the_room_for_the_reply_is_cured(project, server):
+    def vllm(request):
+        return OVERFLOWS["vllm"] if tokens(request) + request["max_output_tokens"] > 4096 else ANSWER
+
+    assert project.run(vllm).code == 0
+    assert len(server.requests) == 2
+
+
+@pytest.mark.parametrize(("count", "lines"), [(3, 700), (12, 60)], ids=["at a stroke", "creeping"])
+def test_a_silent_cut_is_noticed_and_the_prompt_sent_again(project, count, lines):
+    blind = Reply(frames(say("What was the task?"), input_tokens=3000, output_tokens=5))
+    result = project.run(serving(4096, reading(project, count, lines), blind), flags="--yolo -p", prompt=TASK)
+    assert (result.code, result.out) == (0, "It adds them.\n")
+    assert "OLLAMA_CONTEXT_LENGTH" in result.err
+
+
+@pytest.mark.parametrize(
+    ("text", "characters_per_token"),
+    [("Исправь ошибку в расчёте суммы заказа. ", 3), ("请修复订单总额的计算错误。", 1.6), (" " * 40 + "pass\n", 12)],
+    ids=["russian", "chinese", "deep indentation"],
+)
+def test_text_that_tokenises_well_is_not_taken_for_a_silent_cut(project, server, text, characters_per_token):
+    prompt = text * (20_000 // len(text))
+    counted = 500 + int(len(prompt) / characters_per_token)
+    result = project.run(Reply(frames(ANSWER, input_tokens=counted, output_tokens=5)), prompt=prompt)
+    assert (result.code, result.err, len(server.requests)) == (0, "", 1)
+
+
+def test_the_estimate_is_corrected_from_reported_usage(project, server):
+    project.configure(context_size=8192)
+    steps = iter([*reading(project, 20), ANSWER])
+    result = project.run(lambda request: Reply(frames(next(steps), input_tokens=tokens(request) * 2, output_tokens=9)))
+    assert result.code == 0
+    assert max(map(tokens, server.requests)) * 2 <= 8192
+
+
+def test_shrinking_is_rare_and_drops_old_output_first(project, server):
+    project.configure(context_size=16_384)
+    project.run(*reading(project, 60), ANSWER, prompt=TASK)
+    assert len(server.requests) == 61
+    assert 1 <= breaks(server.requests) <= 6
+    first = next(new for old, new in zip(server.requests, server.requests[1:]) if breaks([old, new]))
+    results = [item["output"] for item in first["input"] if "output" in item]
+    assert len(results[0]) < 300 < len(results[-1])
+    assert '"chapter0' in first["input"][1]["arguments"]
+
+
+@pytest.mark.parametrize(
+    "big",
+    [
+        [write("big", "a line of the file\n" * 3000)],
+        [think("round and round " * 2000), read(".")],
+        [say("on and on " * 3000), read(".")],
+        [bash(f"seq {number} 9999") for number in range(12)],
+    ],
+    ids=["file body", "reasoning", "text", "many results"],
+)
+def test_one_step_larger_than_the_window_is_made_to_fit(project, server, big):
+    project.configure(context_size=4096)
+    assert project.run(big, GIVE_UP, prompt=TASK).code == 3
+    assert tokens(server.requests[1]) < 4096
+    assert holds(server.requests[1], TASK)
+    assert project.results
+
+
+def test_the_task_under_way_stays_the_latest_prompt_and_earlier_ones_stay_too(project, server):
+    project.configure(context_size=4096)
+    project.run(*reading(project, 6), ANSWER, prompt="Task A")
+    project.run(*reading(project, 25), ANSWER, flags="-p --resume", prompt=TASK)
+    assert breaks(server.requests[7:])
+    for request in server.requests[7:]:
+        assert [item["content"] for item in request["input"] if item.get("role") == "user"] == ["Task A", TASK]
+
+
+def test_a_receipt_survives_a_shrink(project):
+    project.configure(context_size=4096)
+    assert project.run(FIX, RUN_TEST, *reading(project, 20), CLAIM).verdict["status"] == "verified"
+
+
+def test_nudges_warnings_and_rejections_are_only_appended(project, server):
+    steps = [[think("hm"), read(".")], read("."), [], FIX, say("Done."), RUN_TEST, CLAIM]
+    assert project.run(*steps).code == 0
+    project.put("AGENTS.md", "New rules.")
+    project.run(ANSWER, flags="-p --resume")
+    assert (len(server.requests), breaks(server.requests)) == (8, 0)
+
+
+def test_resuming_a_nearly_full_window_keeps_the_prefix(project, server):
+    project.configure(context_size=16_384)
+    steps = iter(reading(project, 60))
+
+    def step(request):  # a tokeniser that needs fewer tokens than the program first guesses
+        counted = int(tokens(request) * 0.75)
+        return Reply(frames(next(steps) if counted < 11_500 else ANSWER, input_tokens=counted, output_tokens=9))
+
+    project.run(step)
+    assert breaks(server.requests) == 0
+    project.run(ANSWER, flags="-p --resume")
+    assert breaks(server.requests) == 0
