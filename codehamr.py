@@ -60,6 +60,8 @@ if TYPE_CHECKING:  # slow imports wait in the functions that need them, so that 
     import ssl
     import subprocess
 
+    import yaml
+
 # ━━ 1 Basics ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
 # Limits, and the only code that writes a file or starts a process.
 
@@ -166,7 +168,7 @@ def append_line(path: Path, line: str) -> None:
     with open(path, "a+b", opener=functools.partial(os.open, mode=0o600)) as file:
         file.seek(max(file.tell() - 1, 0))
         torn = file.read(1) not in (b"", b"\n")
-        file.write(b"\n" * torn + hide(line).encode(errors="replace") + b"\n")
+        file.write((b"\n" if torn else b"") + hide(line).encode(errors="replace") + b"\n")
 
 
 def json_lines(path: Path) -> Iterator[Any]:
@@ -182,6 +184,7 @@ def spawn(arguments: list[str], folder: Path, **options: Any) -> subprocess.Pope
 
     quiet = dict.fromkeys(("EDITOR", "VISUAL", "GIT_EDITOR", "GIT_SEQUENCE_EDITOR"), "true")
     quiet |= {"PAGER": "cat", "GIT_PAGER": "cat", "GIT_TERMINAL_PROMPT": "0", "PWD": str(folder)}
+    quiet["PYTHONDONTWRITEBYTECODE"] = "1"  # or a same-sized edit within a second is tested from the old bytecode
     options = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, **options}
     return subprocess.Popen(arguments, cwd=folder, env=os.environ | quiet, start_new_session=True, **options)
 
@@ -200,6 +203,7 @@ If no check can pass, end with:
 Unverified: <the reason>
 If you changed nothing, just answer."""
 
+PINNED = "No receipt is needed here. When you finish, the program runs this check, which must pass:"
 NOTE = "[codehamr] "  # marks what the program, not the user, says to the model
 EMPTY = "Your reply was empty. Call one of the four tools, or give your final answer as text."
 REPEATED = f"{NOTE}You already made this call and got this result. Do something else, or finish.\n"
@@ -287,7 +291,21 @@ class Places:
         return resolved(self.home / name)
 
 
+def expands_too_far(top: yaml.Node) -> bool:
+    """Aliases let a few lines stand for any amount of text."""
+    pending: list[Any] = [top]
+    size = 0
+    while pending and size <= 2 * MAX_SETTINGS_BYTES:
+        node = pending.pop()
+        content = node if isinstance(node, tuple) else node.value  # a mapping holds pairs of nodes
+        size += len(content)
+        if not isinstance(content, str):
+            pending += content
+    return size > 2 * MAX_SETTINGS_BYTES
+
+
 def parse_config(text: str, path: Path) -> Json:
+    """Checks the file against CONFIG_KEYS. It works on YAML's nodes, which know their line and their own spelling."""
     import yaml
 
     def fail(node: yaml.Node, problem: str) -> NoReturn:
@@ -302,7 +320,7 @@ def parse_config(text: str, path: Path) -> Json:
             if name not in shape and "*" not in shape:
                 import difflib
 
-                aside = " (request fields go under 'extra')" * ("extra" in shape)
+                aside = " (request fields go under 'extra')" if "extra" in shape else ""
                 nearest = difflib.get_close_matches(name.lower(), shape, 1, 0)[0]
                 fail(key, f"unknown key '{brief(name, 24)}'; the nearest known one is '{nearest}'{aside}")
             if name in found and written.count(name) > 1:
@@ -312,33 +330,38 @@ def parse_config(text: str, path: Path) -> Json:
         return found
 
     def convert(node: yaml.Node, shape: Any, name: str) -> Any:
-        if shape is dict or isinstance(shape, dict):
+        if shape not in (str, int, bool):
             if not isinstance(node, yaml.MappingNode):
                 fail(node, f"{name} must be a mapping, with one indented 'key: value' a line")
-            return section(node, shape) if isinstance(shape, dict) else loader.construct_document(node)
+            try:
+                return (
+                    json.loads(json.dumps(loader.construct_document(node))) if shape is dict else section(node, shape)
+                )
+            except (ValueError, TypeError, LookupError, AttributeError):
+                fail(node, f"{name} holds a value that JSON has no form for; put it in quotes")
         if not isinstance(node, yaml.ScalarNode):
             fail(node, f"{name} must be a single value; put it in quotes")
-        if shape is int and not re.fullmatch(r"[-+]?\d{1,12}([_,]\d{3}){0,3}", node.value.strip()):
-            fail(node, f"{name} must be a whole number, such as 32768")
-        if shape is bool and node.value.lower() not in loader.bool_values:
-            fail(node, f"{name} must be true or false")
+        word = node.value.strip()
         if shape is int:
-            return max(int(node.value.replace(",", "")), 0)
-        return loader.bool_values[node.value.lower()] if shape is bool else node.value.strip()
+            if not re.fullmatch(r"[-+]?\d{1,12}([_,]\d{3}){0,3}", word):
+                fail(node, f"{name} must be a whole number, such as 32768")
+            return max(int(word.replace(",", "")), 0)
+        if shape is bool and word.lower() not in loader.bool_values:
+            fail(node, f"{name} must be true or false")
+        return loader.bool_values[word.lower()] if shape is bool else word
 
     try:
         loader: Any = yaml.SafeLoader(text)
         top = loader.get_single_node()
-        config: Json = convert(top, CONFIG_KEYS, "the file") if top and top.value else {}
-        if next(itertools.islice(json.JSONEncoder().iterencode(config), MAX_SETTINGS_BYTES, None), None):
-            raise ValueError("its aliases expand to too much text")
+        if top and expands_too_far(top):
+            fail(top, "its aliases expand to too much text")
+        return dict(convert(top, CONFIG_KEYS, "the file")) if top and top.value else {}
     except yaml.MarkedYAMLError as error:
         mark = (isinstance(error, yaml.scanner.ScannerError) and error.context_mark) or error.problem_mark
         line = mark.line + 1 if mark else 1
         raise Failure(f"{path}, line {line}: {error.problem}. Check the indentation and quotes.") from None
-    except (yaml.YAMLError, ValueError, TypeError, RecursionError) as error:
+    except (yaml.YAMLError, ValueError, OverflowError, RecursionError) as error:
         raise Failure(f"{path}: {brief(str(error))}") from None
-    return config
 
 
 def with_value(text: str, keys: list[str], value: Any) -> str:
@@ -356,18 +379,17 @@ def with_value(text: str, keys: list[str], value: Any) -> str:
         value = {key: value}
     flow = yaml.safe_dump([value], default_flow_style=True, allow_unicode=True, sort_keys=False, width=MIB)[1:-2]
     if isinstance(node, yaml.ScalarNode) and entry:
-        start, end = (
-            node.start_mark.index,
-            node.start_mark.index + len(text[node.start_mark.index : node.end_mark.index].rstrip()),
-        )
-        return text[:start] + " " * (start == end) + flow + text[end:]
+        start = node.start_mark.index
+        end = start + len(text[start : node.end_mark.index].rstrip())
+        return text[:start] + (flow if end > start else f" {flow}") + text[end:]
     if node and getattr(node, "flow_style", False):
         at = node.start_mark.index + 1
-        return text[:at] + flow[1:-1] + ", " * bool(node.value) + text[at:]
+        return text[:at] + flow[1:-1] + (", " if node.value else "") + text[at:]
     block = yaml.safe_dump(value, allow_unicode=True, sort_keys=False, indent=4, width=MIB).splitlines()
     if not entry:
         end = node.end_mark.index if node else len(text)
-        return text[:end] + newline * (text[:end][-1:] not in "\n\ufeff") + newline.join([*block, ""]) + text[end:]
+        head = text[:end] if text[:end][-1:] in "\n\ufeff" else text[:end] + newline
+        return head + newline.join([*block, ""]) + text[end:]
     at, indent = text.index("\n", entry.end_mark.index) + 1, " " * node.value[0][0].start_mark.column
     return text[:at] + "".join(indent + line + newline for line in block) + text[at:]
 
@@ -382,7 +404,7 @@ def parse_duration(text: str) -> float:
     """Seconds, from a number or from Go's notation; 0 if it is neither."""
     units = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
     part = rf"(\d{{1,12}}(?:\.\d*)?|\.\d+)({'|'.join(units)})"
-    text = text.strip() + "s" * bool(re.fullmatch(r"\s*[\d.]+\s*", text))
+    text = re.sub(r"^[\d.]+$", r"\g<0>s", text.strip())
     valid = re.fullmatch(f"(?:{part})+", text)
     return sum(float(number) * units[unit] for number, unit in re.findall(part, text)) if valid else 0
 
@@ -434,7 +456,8 @@ class Config:
         self.check: str = settings.get("check", "")
         self.logging: bool = settings.get("logging", False)
         for fields in self.profiles.values():
-            self.keep_secret(VARIABLE.sub(lambda match: os.environ.get(match[1], ""), fields.get("key", "")))
+            with contextlib.suppress(Failure, OSError):  # that is an error only once the profile is used
+                self.keep_secret(self.expand(fields.get("key", "")))
 
     @staticmethod
     def keep_secret(key: str) -> None:
@@ -494,17 +517,18 @@ class Config:
             answer = ""
         if answer.lower() not in ("y", "yes"):
             raise Failure(f"{wish}\nConfirm that once in an interactive session, or pass --yolo.")
-        append_line(self.places.users("trusted"), json.dumps(grant))
+        with contextlib.suppress(OSError):  # then the question comes again next time
+            append_line(self.places.users("trusted"), json.dumps(grant))
 
     def save(self, path: Path, keys: list[str], value: Any) -> None:
         """Nothing is written unless the new text reads back as the old settings with this one change."""
         text = self.places.read(path)
-        wanted = place = json.loads(json.dumps(parse_config(text, path)))
+        wanted = place = parse_config(text, path)
         for key in keys[:-1]:
             place = place.setdefault(key, {})
         place[keys[-1]] = value
         text = with_value(text, keys, value)
-        if json.loads(json.dumps(parse_config(text, path))) != wanted:
+        if parse_config(text, path) != wanted:
             raise Failure(f"{path}: {'.'.join(keys)} cannot be changed by itself. Edit the file by hand.")
         target = self.places.users(path.name) if path == self.places.user_config else self.places.own(path.name)
         if pick(str, value, "key") and target.exists():
@@ -516,7 +540,7 @@ def session_instructions(places: Places, check: str, emit: Emit) -> str:
     system = {"darwin": "macOS", "win32": "Windows"}.get(sys.platform, sys.platform.capitalize())
     parts = [SYSTEM_PROMPT, f"Directory: {places.project} ({system}, {time.strftime('%Y-%m-%d')})"]
     if check:
-        parts.append(f"No receipt is needed here: when you finish, the program runs `{check}`, which must pass.")
+        parts.append(f"{PINNED} `{check}`")
     for folder in dict.fromkeys((places.home, places.root, places.project)):
         try:
             if rules := places.read(folder / "AGENTS.md").lstrip("\ufeff").replace("\r\n", "\n").strip():
@@ -532,7 +556,8 @@ def session_instructions(places: Places, check: str, emit: Emit) -> str:
 CA_BUNDLES = (
     "/etc/ssl/certs/ca-certificates.crt /etc/pki/tls/certs/ca-bundle.crt /etc/ssl/ca-bundle.pem /etc/ssl/cert.pem"
 )
-OVERFLOW = r"(?i)exceed\w*.{0,30}(context|max_model_len)|context.length|maximum context|prompt is too long|>= n_ctx"
+OVERFLOW = r"""(?ix) exceed\w*.{0,30}(context|max_model_len) | context.(size|length).{0,12}(exceeded|of\ only)
+    | (longer|greater|larger)\ than\ .{0,20}context | maximum\ context\ length | prompt\ is\ too\ long | >=\ n_ctx"""
 NAMED_WINDOW = r"(?:n_ctx\W+|context size \(|length is |length of only |max_model_len\W+|tokens > )(\d{3,9})"
 ENDINGS = ("response.completed", "response.incomplete", "response.done")
 DELTAS = {
@@ -622,7 +647,9 @@ def open_url(url: str, body: bytes | None, key: str, connected: Callable[[socket
         with response:
             if response.status >= 400 or not (location := response.headers.get("Location")):
                 wait = re.fullmatch(r"\d+(\.\d+)?", response.headers.get("Retry-After", ""))
-                raise ServerError(response.status, response.read(MIB).decode(errors="replace"), wait and float(wait[0]))
+                said = response.read(MIB).decode(errors="replace")
+                said = re.sub(rf"\b{re.escape(key)}\b", HIDDEN, said) if key else said  # also one too short for `hide`
+                raise ServerError(response.status, said, wait and float(wait[0]))
         url = urljoin(url, location)
     raise ServerError(310, "too many redirects")
 
@@ -712,32 +739,29 @@ class Reply:
         self.began = 0.0  # when the first event came
 
     def read(self, events: Iterable[Json], most_characters: int, emit: Emit) -> None:
-        length = 0
+        streamed = delivered = 0
         for event in events:
-            kind = pick(str, event, "type")
+            kind, response = pick(str, event, "type"), pick(dict, event, "response")
             self.began = self.began or time.monotonic()
             if kind in DELTAS:
-                delta = pick(str, event, "delta")
-                emit(DELTAS[kind], text=delta)
+                emit(DELTAS[kind], text=(delta := pick(str, event, "delta")))
+                streamed += len(delta)
                 if DELTAS[kind] == "text":
                     self.deltas.append(delta)
-                if (length := length + len(delta)) > most_characters:  # a server that ignores the cap
-                    self.cut, self.items = True, []
-                    return
             elif kind == "response.output_item.added" and (name := pick(str, event, "item", "name")):
                 emit("phase", text="writing a command" if name == "bash" else f"writing a call to {name}")
             elif kind == "response.output_item.done":
                 self.items.append(pick(dict, event, "item"))
-            elif (
-                event.get("error")
-                or kind.endswith(("error", ".failed"))
-                or pick(str, event, "response", "status") == "failed"
-            ):
-                code = pick(int, event, "error", "code") or pick(int, event, "response", "error", "code")
+                delivered += len(str(self.items[-1]))
+            elif event.get("error") or kind.endswith(("error", ".failed")) or response.get("status") == "failed":
+                code = pick(int, event, "error", "code") or pick(int, response, "error", "code")
                 raise ServerError(code or 500, json.dumps(event))
             elif kind in ENDINGS:
-                self.finish(pick(dict, event, "response"), emit)
-                self.cut = "incomplete" in (kind.partition(".")[2], pick(str, event, "response", "status"))
+                self.finish(response, emit)
+                self.cut = kind == "response.incomplete" or response.get("status") == "incomplete"
+                return
+            if streamed > most_characters or delivered > MAX_EVENT_BYTES:  # a server that ignores the cap
+                self.cut, self.items = True, []
                 return
         raise ServerError(502, "the stream ended before the response did")
 
@@ -785,7 +809,8 @@ class Client:
 
     def list_models(self) -> list[Json]:
         listed = pick(list, parse_json(fetch(f"{self.profile.url}/models", 10, key=self.profile.key)), "data")
-        self.models = [name for entry in listed if (name := pick(str, entry, "id"))]
+        names = (pick(str, entry, "id") for entry in listed)
+        self.models = [name for name in names if name and not VARIABLE.search(name)]  # it would read a variable
         self.lacks_model = not self.mine(listed, "id")
         return listed
 
@@ -858,6 +883,13 @@ class Client:
         with contextlib.suppress(Overflow):
             Reply().read(stream_events(pieces), 0, lambda *_, **__: None)
 
+    def probe(self) -> None:
+        """Only inference proves a key, since model lists are often public."""
+        if self.profile.key:
+            self.touch({}, [])
+        else:
+            self.list_models()
+
     def attempt(self, body: Json, emit: Emit) -> Reply:
         reply = Reply()
 
@@ -924,9 +956,7 @@ class Client:
         elif "does not support tools" in said:
             cure = "Choose a model that can call tools."
         elif error.status in (404, 405, 501):
-            cure = (
-                f"Check the url. A server with only /chat/completions needs an update to serve {profile.url}/responses."
-            )
+            cure = f"Check the url. A server with only /chat/completions must be updated for {profile.url}/responses."
         else:
             cure = "Look at the server's log, then try again."
         return f"The server answered {error.status}: {said}.\n{cure}"
@@ -945,6 +975,7 @@ ALIASES = {
 }
 MEANINGFUL_STRAYS = ("append", "mode", "cwd", "workdir")  # to ignore one is to do something else than was meant
 LEAKED_CALL = r"(?<!`)(?:<\|?tool_call|<function[=_]|\[TOOL_(?:CALLS|REQUEST)\]|<｜tool▁)[^`]{0,80}?(?:bash|\w+_file)\b"
+CALL_START = r"(?m)(?<!`)<(?:tool_call>|function=)|^[ \t]*(?:\[\s*)?\{(?=\s*\"(?:name|arguments)\")"
 XML_CALL = re.compile(r"(?s)<function=(\w+)>(.*?)</function>(?=(?:\s|</?tool_call>)*(?:\Z|<function=))")
 SMALLER = "Send it again in smaller pieces: write a short file first, then extend it with edit_file."
 
@@ -969,16 +1000,10 @@ def fit_arguments(name: str, given: Any) -> Json:
         names = f"{key.replace('_', '')}|{ALIASES.get(key, key)}"
         values = [value for alias, value in given.items() if re.fullmatch(names, alias.lower().replace("_", ""))]
         values = [value for value in ([given[key]] if key in given else values) if value is not None]
-        if (
-            key in required
-            and values
-            and type(values[0]) in (str, int, float)
-            and values.count(values[0]) == len(values)
-        ):
-            arguments[key] = str(values[0])
-        elif (
-            values and (number := re.fullmatch(r"\s*(-?\d{1,15})(\.\d*)?s?\s*", str(values[0]))) and key not in required
-        ):
+        agreed = values[0] if values and all(value == values[0] for value in values) else None
+        if key in required and type(agreed) in (str, int, float):
+            arguments[key] = str(agreed)
+        elif key not in required and (number := re.fullmatch(r"\s*(-?\d{1,15})(\.\d*)?s?\s*", str(agreed))):
             arguments[key] = int(number[1])
         elif key in required or any(values):
             raise usage
@@ -1026,22 +1051,36 @@ def printed_calls(text: str) -> list[Json]:
     return calls
 
 
+def in_fence(text: str, at: int) -> bool:
+    return bool(text.count("```", 0, at) % 2 or text.count("\n~~~", 0, at) % 2 != text.startswith("~~~"))
+
+
+def call_starts(text: str) -> Iterator[int]:
+    """Where a call could begin. One in a fence, a block quote or an indented block is only quoted."""
+    for start in itertools.islice(re.finditer(CALL_START, text), 50):
+        line_start = text.rfind("\n", 0, start.start()) + 1
+        if not in_fence(text, line_start) and not re.match(r" *>| {4}|\t", text[line_start : start.end()]):
+            yield start.start()
+
+
 def split_printed_calls(text: str) -> tuple[str, list[Json]]:
-    """Takes calls off the end of a reply. One in a code fence or followed by more words is only quoted."""
-    starts = re.finditer(
-        r"(?<!`)<(?:tool_call>|function=)|^[ \t]*(?:\[\s*)?\{(?=\s*\"(?:name|arguments)\")", text, re.M
-    )
-    for start in itertools.islice(starts, 50):
-        before = text[: start.start()]
-        if before.count("```") % 2 == 0 and (calls := printed_calls(text[start.start() :])):
-            return before.rstrip(), calls
+    """Takes calls off the end of a reply. One that is followed by more words is only quoted."""
+    for start in call_starts(text):
+        if calls := printed_calls(text[start:]):
+            return text[:start].rstrip(), calls
     return text, []
+
+
+def stops_inside_call(text: str) -> bool:
+    unclosed = re.compile(r"(?s)(<function=\w+>\s*<parameter=|<tool_call>\s*\{)(?!.*</(function|tool_call)>)")
+    return any(unclosed.match(text, start) for start in call_starts(text))
 
 
 def without_repetition(text: str) -> str:
     """Cuts a reply that ran in circles where its last words first stood."""
-    ending = text[-60:]
-    return text[: text.find(ending) + len(ending)] if text.count(ending) > 4 else text
+    shape = re.sub(r"\d", "0", text)  # a numbered list can repeat itself too
+    ending = shape[-60:]
+    return text[: shape.find(ending) + len(ending)] if shape.count(ending) > 4 else text
 
 
 # ━━ 6 File tools ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
@@ -1077,7 +1116,8 @@ def read_file(file: Path, room: int, offset: int = 1, limit: int = 0) -> str:
     """A page of at most `room` characters."""
     first, page = max(offset, 1), list[str]()
     if file.is_dir():
-        lines = iter(sorted(entry.name + "/" * os.path.isdir(entry) for entry in os.scandir(file))[first - 1 :])
+        names = sorted(entry.name + ("/" if os.path.isdir(entry) else "") for entry in os.scandir(file))
+        lines = iter(names[first - 1 :])
     else:
         require_text(file)
         lines = (f"{number}\t{line}" for number, line in enumerate(lines_from(file, first, room // 2), first))
@@ -1119,16 +1159,20 @@ def indent_of(line: str) -> str:
     return line[: len(line) - len(line.lstrip(" \t"))]
 
 
+def depth_of(line: str) -> int:
+    return len(indent_of(line).expandtabs(4))
+
+
 def reindenter(quoted: list[str], actual: list[str]) -> Callable[[str], str]:
     """Learns from the matched lines how the model's indentation maps to the file's."""
     known = {indent_of(said): indent_of(real) for said, real in zip(quoted, actual) if said.strip()}
-    widths = sorted((len(said.expandtabs(4)), len(real.expandtabs(4))) for said, real in known.items())
+    widths = sorted((depth_of(said), depth_of(real)) for said, real in known.items())
     (low, real_low), (high, real_high) = widths[0], widths[-1]
     scale = (real_high - real_low) / (high - low) if high > low and real_high > real_low else 1
 
     def reindent(line: str) -> str:
         indent = indent_of(line)
-        width = max(round(real_low + (len(indent.expandtabs(4)) - low) * scale), 0)
+        width = max(round(real_low + (depth_of(line) - low) * scale), 0)
         tabs = "\t" in ("".join(known.values()) or indent)
         guess = "\t" * (width // 4) + " " * (width % 4) if tabs else " " * width
         return known.get(indent, guess) + line[len(indent) :] if line.strip() else line
@@ -1151,12 +1195,19 @@ def replace_lines(text: str, old: str, new: str) -> str | None:
     lines, quoted, wanted = text.split("\n"), old.split("\n"), new.split("\n") if new else []
     first = haystack.count("\n", 0, at)
     actual, result = lines[first : first + len(quoted)], list[str]()
-    reindent, ending = reindenter(quoted, actual), "\r" * lines[min(first, len(lines) - 2)].endswith("\r")
+    later = [(said, real) for said, real in zip(quoted[1:], actual[1:]) if said.strip()]
+    if not indent_of(old) and all(depth_of(said) == depth_of(real) for said, real in later):
+        for side in filter(None, (quoted, wanted)):  # the quote only began after the first line's indentation
+            side[0] = indent_of(actual[0]) + side[0]
+    ending = "\r" if lines[min(first, len(lines) - 2)].endswith("\r") else ""
+    last_ending = "\r" if actual[-1].endswith("\r") else ""
+    actual[-1] = actual[-1].removesuffix("\r") + ending
+    reindent = reindenter(quoted, actual)
     for change, start, end, new_start, new_end in difflib.SequenceMatcher(None, quoted, wanted).get_opcodes():
         fresh = [reindent(line) + ending for line in wanted[new_start:new_end]]
         result += actual[start:end] if change == "equal" else fresh
-    if result and first + len(quoted) == len(lines):  # the file has no final line break
-        result = [line.removesuffix("\r") + ending for line in result[:-1]] + [result[-1].removesuffix("\r")]
+    if result:
+        result[-1] = result[-1].removesuffix("\r") + last_ending
     return "\n".join(lines[:first] + result + lines[first + len(quoted) :])
 
 
@@ -1187,19 +1238,22 @@ def nearest_lines(text: str, old: str) -> str:
     return "\n".join(f"{number}\t{line.rstrip()[:200]}" for number, line in shown)
 
 
+def replace_numbered(text: str, old: str, new: str) -> str | None:
+    """Line numbers were copied along from a listing. Only whole lines match, since the digits may be content."""
+    if not (mark := re.match(r" *\d+(\t|→|[:|] ?)", old)):
+        return None
+    number = rf"(?m)^ *\d+{re.escape(mark[1])}"
+    if not all(re.match(number, row) for row in old.splitlines()):
+        number += r"|^ *\d+$"  # an empty line's number has lost its tab
+    return replace_lines(text, re.sub(number, "", old), re.sub(number, "", new))
+
+
 def edited(text: str, old: str, new: str) -> str:
     if not old and text:
         raise Failure("old_string is empty. Quote the text to replace, or use write_file.")
     old, new = (part.replace("\r\n", "\n").removeprefix("\ufeff") for part in (old, new))
-    versions = [(old, new)]
-    if mark := re.match(r" *\d+(\t|→|[:|] ?)", old):  # line numbers, copied along from a listing
-        number = rf"(?m)^ *\d+{re.escape(mark[1])}"
-        number += "" if all(re.match(number, row) for row in old.splitlines()) else r"|^ *\d+$"
-        versions.append((re.sub(number, "", old), re.sub(number, "", new)))
-    ways: list[Callable[[str, str, str], str | None]] = [replace_piece, replace_lines]
-    ways.append(functools.partial(replace_piece, table=LOOKALIKES))
-    for (quoted, wanted), way in itertools.product(versions, ways):
-        if (result := way(text, quoted, wanted)) == text:
+    for replace in (replace_piece, replace_lines, functools.partial(replace_piece, table=LOOKALIKES), replace_numbered):
+        if (result := replace(text, old, new)) == text:
             raise Failure("That edit would change nothing.")
         if result is not None:
             return result
@@ -1217,6 +1271,8 @@ def planned_text(before: str | None, arguments: Json) -> str:
         after = edited(text, arguments["old_string"], arguments["new_string"])
     if after.count(HIDDEN) > text.count(HIDDEN):
         raise Failure(f"{HIDDEN} stands for a secret. Use edit_file on the other lines and leave that one alone.")
+    if after.count("\ufffd") > text.count("\ufffd") and re.search("[\udc80-\udcff]", text):
+        raise Failure("\ufffd stands for bytes that are not UTF-8. Use edit_file on the text around them.")
     return mark + after
 
 
@@ -1228,6 +1284,8 @@ def numbered_diff(before: str, after: str) -> list[str]:
         return sum(itertools.takewhile(bool, map(str.__eq__, one, other)))
 
     old, new = (text.removesuffix("\n").split("\n") if text else [] for text in (before, after))
+    if old and new and before.endswith("\n") != after.endswith("\n"):
+        (new if before.endswith("\n") else old)[-1] += " [no line break at the end]"
     start = max(alike(old, new) - 2, 0)
     same_end = max(alike(old[start:][::-1], new[start:][::-1]) - 2, 0)
     old, new = old[start : len(old) - same_end], new[start : len(new) - same_end]
@@ -1249,7 +1307,9 @@ def numbered_diff(before: str, after: str) -> list[str]:
 CACHES = """.git .codehamr .cache .venv venv .tox .nox __pycache__ .pytest_cache .mypy_cache .ruff_cache .hypothesis
 node_modules .next .gradle target .DS_Store .coverage *.pyc *.egg-info *.swp *.codehamr-tmp""".split()
 CACHE_NAME = re.compile("|".join(re.escape(name).replace(r"\*", ".*") for name in CACHES))
-TEST_PATH = re.compile(r"(^|/)(tests?/|__tests__/|specs?/|test_|conftest\.|tests?\.\w+$)|[._-](test|spec)\.[^/]*$")
+TEST_PATH = r"""(?x) (^|/)([Tt]ests?/|__tests__/|specs?/|test[_-]|conftest\.|tests?\.\w+$)
+    | [._-](tests?|spec)\.[^/]*$ | [a-z]Tests?\.\w+$"""
+EMPTY_FILE = 0  # its digest
 DIGESTS_PER_LOOK = 2000  # so many files are compared by content, the rest by size and time
 
 
@@ -1259,6 +1319,10 @@ def git(folder: Path, *arguments: str) -> bytes | None:
         output = process.communicate()[0]
         return None if process.returncode else output
     return None
+
+
+def in_cache(name: str) -> bool:
+    return any(map(CACHE_NAME.fullmatch, name.split("/")))
 
 
 def walk(folder: Path) -> Iterator[str]:
@@ -1304,16 +1368,14 @@ class Watcher:
         name = file.relative_to(self.root).as_posix()
         if name not in self.stamps and git(self.root, "check-ignore", "-q", "--", name) is not None:
             return None
-        cached = any(map(CACHE_NAME.fullmatch, name.split("/"))) and name not in self.stamps
+        cached = in_cache(name) and name not in self.stamps
         return None if cached and not git(self.root, "ls-files", "--", name) else name
 
     def names(self, folder: Path) -> Iterable[str]:
         excludes = [f"--exclude={name}" for name in CACHES]
-        listed = (
-            git(folder, "ls-files", "-coz", "--exclude-standard", *excludes)
-            if os.path.exists(folder / ".git")
-            else None
-        )
+        listed = None
+        if os.path.exists(folder / ".git"):
+            listed = git(folder, "ls-files", "-coz", "--exclude-standard", *excludes)
         return walk(folder) if listed is None else os.fsdecode(listed).split("\0")[:-1]
 
     def scan(self, names: Iterable[str], prefix: str = "") -> dict[str, int]:
@@ -1334,7 +1396,7 @@ class Watcher:
             info = os.lstat(path := os.path.join(self.root, name))
             if stat.S_ISREG(info.st_mode) and info.st_size <= MIB:
                 with open(path, "rb") as file:
-                    return hash((file.read(), info.st_mode))
+                    return hash((file.read(), info.st_mode)) if info.st_size else EMPTY_FILE
         return stamp
 
     def look(self, actor: str, only: str | None = None) -> None:
@@ -1371,9 +1433,11 @@ class Watcher:
             del self.digests[name], self.stamps[name]
         else:
             self.digests[name] = digest
-        if actor == "check" and before is None and name not in self.original:
+        fresh = self.original.get(name, before) is None and before in (None, EMPTY_FILE)  # as `(check) > log` leaves it
+        if fresh and (actor == "check" or (actor == "tool" and in_cache(name))):  # `git add` can bring a cache in
             self.byproducts.add(name)
-        elif name not in self.byproducts or (actor == "tool" and digest is not None):
+            self.original.pop(name, None)
+        elif name not in self.byproducts or (actor == "tool" and digest not in (None, EMPTY_FILE)):
             self.byproducts.discard(name)
             self.journal.append(name)
             if actor != "user":
@@ -1408,16 +1472,18 @@ WRITES_IF = {
 HOUSEKEEPING = r"""(?x) (npm|pnpm|yarn|bun|uv|poetry|pipenv|cargo|go|gem|bundle|composer|conda|\w*mamba|dotnet)
     (\ -\S+)*\ (i|ci|(un)?install|add|remove|update|upgrade|sync|lock|init|new|create|get|fetch|restore|mod|pip|venv|env
         |activate|list|ls|show|info|view|tree|version|help|clean|config)(\ |$)
-    | yarn$ | (npm|yarn|pnpm)\ run$ | make\ (clean|install|help|-n)\b | (perl|ruby)\ -\w*[pni]\w*\ \S
-    | (black|isort|gofmt|rustfmt|prettier|clang-format|autopep8|(ruff|cargo|go)\ (format|fmt))\b(?!.*\ --check)
-    | .*\ --(version|help|collect-only|co|dry-run|list|listTests|no-run)(\ |$) | (?!.*test)\S+\ -([vVh]|version)$"""
+    | yarn$ | (npm|yarn|pnpm)\ run$ | make(\ (clean|install|help))+$ | make\ -n\b | (perl|ruby)\ -[alw0]*[pni]\S*\ \S
+    | (black|isort|gofmt|rustfmt|prettier|clang-format|autopep8|(ruff|cargo|go)\ (format|fmt))\b(?!.*\ --check)"""
+ONLY_ASKS = r""" --(version|help|collect-only|co|dry-run|list|listTests|no-run)( |$)|^(?!.*test)\S+ -([vVh]|version)$"""
 WRAPPERS = r"""(?x) ^( [A-Za-z_]\w*\+?=\S*(\ |$) | ( env|time|timeout|nice|nohup|setsid|sudo|command|builtin|exec|stdbuf
     |npx|xargs|(uv|poetry|pipenv)\ run|(\S*/)?python[\d.]*\ (-[A-Za-z]\ )*?-m ) (\ (-\S*|\d\S*|KILL|{}))* (\ |$) )*"""
-IDLE_WORDS = r"""(?x) print\w*|console|log|puts|say|echo|import|from|as|with|for|in|if|else|is|not|and|pass|assert|True
-    |true|None|const|let|var|sys|os|time|json|re|process|stdout|stderr|exit|version\w*|executable|open|read\w*|write\w*
-    |close|Path|pathlib|fs|replace|sub|str|len|repr|range|join|format|strip|split\w*|sleep|listdir|getcwd|path|[a-z]"""
-TOKEN = r"""(?P<redirect>\d*[<>]&[\d-]+)|(?P<file>(?:\d*|&)[<>]+[|-]? *)?(?P<word>(?:[^\s'"\\;&|()<>]|\\.|'[^']*'"""
-TOKEN += r"""|"(?:[^"\\]|\\.)*")+)|(?P<operator>&&|[;&|()\n])"""
+SYSTEM_FOLDER = r"/(usr|bin|sbin|opt)/|.*(env\w*|/\.\w+)/bin/"  # elsewhere, a program named `test` is the project's own
+INTERPRETER = r"python[\d.]*|node|bun|deno|perl|ruby|php"
+IDLE_MODULES = r"""(?x) (node_)?(sys|os|io|time|datetime|re|json|math|random|string|textwrap|pprint|glob|shutil|pathlib
+    |platform|collections|itertools|functools|typing|fs|path|util|strict|warnings)"""
+TOKEN = r"""(?P<redirect>\d{0,3}[<>]&[\d-]+)|(?P<file>(?:\d{0,3}|&)[<>]{1,3}[|-]? *)?"""
+TOKEN += r"""(?P<word>(?:[^\s'"\\;&|()<>]|\\.|'[^']*'|"(?:[^"\\]|\\.)*")+)|(?P<operator>&&|[;&|()\n])"""
+NAMES_A_TEST = r"(?i)(?<!la)(?<!con)test|(?<!in)(?<!re)spec(?![it])|check(?!out|sum|point)|\b(jest|mocha|tox|nox)\b"
 REDIRECTS_TO_FILE = r">(?!\s*(&[\d-]|/dev/null))"
 PIPE = r"(?<![|>])\|(?!\|)"
 SUBSTITUTION = r"[$<>]\(|`"
@@ -1462,56 +1528,94 @@ def simple_commands(line: str) -> tuple[list[list[str]], bool]:
 
 
 def unquoted(word: str) -> str:
-    return re.sub(r"""(?s)'([^']*)'|"((?:[^"\\]|\\.)*)"|\\(.)""", lambda part: part[part.lastindex or 0], word)
+    parts = r"""(?s)'([^']*)'|"((?:[^"\\]|\\.)*)"|\\(.)"""
+    return re.sub(parts, lambda part: part[1] or part[3] or re.sub(r'\\(["\\])', r"\1", part[2] or ""), word)
+
+
+def bare_code(code: str) -> str:
+    """An inline script without its comments, and with each string reduced to one word."""
+    literal = r"""(?s)'((?:[^'\\]|\\.)*)'|"((?:[^"\\]|\\.)*)"|#[^\n]*"""
+    return re.sub(literal, lambda found: re.sub(r"\W", "_", found[1] or found[2] or ""), code)
+
+
+def modules_in(code: str) -> list[str]:
+    code = re.sub(r"(\bfrom +[\w.]+) +import\b", r"\1;", bare_code(code))
+    lists = re.findall(r"\b(?:from|import|require\w*|include|use|__import__)[ (]+([\w.]+(?: *, *[\w.]+)*)", code)
+    return re.findall(r"(?<![\w.])\w+", " ".join(lists))
 
 
 def script_kind(code: str) -> str:
-    """An inline script is a check if it uses any name beyond those of printing, reading and writing."""
-    bare = re.sub(r"""(?s)'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|#[^\n]*""", "", code.replace("require('fs')", "fs"))
-    names = set(re.findall(r"\b[A-Za-z_]\w*", bare)) - set(re.findall(r"\b(\w+) *=[^=]", bare))
+    """An inline script is a check if it loads, parses or starts something, beyond printing, reading and writing."""
+    runs = re.search(r"\b(exec\w*|eval|compile|system|popen|loads?|parse|fetch) ?\(", bare := bare_code(code))
+    loads = not all(re.fullmatch(IDLE_MODULES, module) for module in modules_in(code))
     edits = re.search(r"""write_text|writeFile|open\([^)]*['"][wax]b?['"]""", code) and "assert" not in bare
-    return "change" if edits or all(re.fullmatch(IDLE_WORDS, name) for name in names) else "check"
+    return "check" if (runs or loads) and not edits else "change"
 
 
 def line_kind(line: str, depth: int = 0) -> str:
     """For a line that the tracer cannot see into. It is "opaque" if a check in it could fail unseen."""
     commands, plain = simple_commands(line)
     keywords = r"^((if|then|else|elif|fi|while|until|do|done|esac|[{}!])( |$))*"
-    kinds = {command_kind(re.sub(keywords, "", " ".join(words)), depth + 1) for words in commands}
+    kinds = {command_kind(re.sub(keywords, "", " ".join(words)), depth=depth + 1) for words in commands}
     if "opaque" in kinds or "check" in kinds:
         return "check" if plain and "opaque" not in kinds else "opaque"
     return "change"
 
 
-def command_kind(text: str, depth: int = 0) -> str:
-    document = re.search(r"(?s)(?<!<)<<-? *['\"]?(\w+)[^\n]*\n(.*?)(?:\n\s*\1\s*)?$", text)
-    head, script = (text[: document.start(2)], document[2]) if document else (text, "")
+def program_words(text: str) -> list[str]:
+    """A simple command's words, less its substitutions and whatever only wraps the program: env, timeout, npx."""
     for _ in range(4):  # substitutions report for themselves
-        head = re.sub(r"[$<>]\([^()]*\)|\$\(\([^()]*\)\)|`[^`]*`", "_", head)
-    commands = simple_commands(head)[0]
-    words = [unquoted(word) for word in commands[0]] if commands and not head.startswith("((") else []
+        text = re.sub(r"[$<>]\([^()]*\)|\$\(\([^()]*\)\)|`[^`]*`", "_", text)
+    commands = [] if text.startswith("((") else simple_commands(text)[0]
+    words = [unquoted(word) for word in commands[0]] if commands else []
     joined = re.sub(r"^/(usr|bin|sbin|opt)/(\S*/)?", "", " ".join(re.sub(r"\s", "_", word) for word in words))
-    line = re.sub(WRAPPERS, "", joined)
-    words = words[len(words) - len(line.split()) :] if line and not joined.startswith("command -") else [":"]
-    program, line = words[0].rpartition("/")[2], re.sub(r"^\S*/", "", line)
-    own = words[0] != program and not re.match(r"/(usr|bin|sbin|opt)/|.*/bin/", words[0])  # ./test is not test
-    option = next(
-        (n for n, word in enumerate(words[:-1]) if re.fullmatch(r"-[A-Za-z]*[ceEpr]|--eval|eval", word)), None
-    )
-    named = any(not word.startswith("-") for word in words[1:]) or re.search(r"^xargs | < ", head)
-    inline = None if named else script
+    count = 0 if joined.startswith("command -") else len(re.sub(WRAPPERS, "", joined).split())
+    return words[-count:] if count else [":"]
+
+
+def inline_script(words: list[str], option: str, standard_input: str) -> str | None:
+    """What a shell or interpreter is given to run; None if that is a file or a module."""
+    for word, following in zip(words[1:], [*words[2:], ""]):
+        if re.fullmatch(option, word):
+            return following
+        if word == "-":
+            break
+        if not re.fullmatch(r"-(?!m|-test)\S+|pipefail", word):
+            return None
+    return standard_input
+
+
+def command_kind(text: str, piped: str = "", depth: int = 0) -> str:
+    """`piped` is the line that feeds it through a pipe, if one does."""
+    document = re.search(r"(?s)(?<!<)<<-? *['\"]?(\w+)[^\n]*\n(.*?)(?:\n\s*\1\s*)?$", text)
+    head, fed = (text[: document.start(2)], document[2]) if document else (text, unquoted(piped))
+    words = program_words(head)
+    program = words[0].rpartition("/")[2]
+    line = " ".join([program, *words[1:]])
+    known = words[0] == program or re.match(SYSTEM_FOLDER, words[0])
+    reads_file = re.search(r"^xargs | < ", head)
     if re.fullmatch(r"(ba|da|z|k)?sh", program) and depth < 5:
-        given = next((word for flag, word in zip(words, words[1:]) if re.fullmatch(r"-\w*c\w*", flag)), inline)
-        return "check" if given is None else line_kind(given, depth)
-    if not own and (re.fullmatch(LOOKS, program) or (program in WRITES_IF and not re.search(WRITES_IF[program], line))):
+        script = None if reads_file else inline_script(words, r"-\w*c\w*", fed if document else "")
+        return "check" if script is None else line_kind(script, depth)
+    if program == "find" and (run := re.search(r" -exec (.*) \{\} \+$", line)):  # with +, find fails if it does
+        return command_kind(f"{run[1]} file")
+    if known and (re.fullmatch(LOOKS, program) or (program in WRITES_IF and not re.search(WRITES_IF[program], line))):
         return "change" if re.search(REDIRECTS_TO_FILE, text) else "look"
-    if (not own and (re.fullmatch(CHANGES, program) or program in WRITES_IF)) or re.match(HOUSEKEEPING, line):
-        return "look" if re.fullmatch(r"(source|\.) \S*/activate", " ".join(words)) else "change"
-    if re.fullmatch(r"python[\d.]*|node|bun|deno|perl|ruby|php", program):
-        if option is not None and all(word.startswith("-") for word in words[1:option]):
-            return script_kind(words[option + 1])
-        return "check" if inline is None else script_kind(inline)
+    if (known and (re.fullmatch(CHANGES, program) or program in WRITES_IF)) or re.match(HOUSEKEEPING, line):
+        return "look" if re.fullmatch(r"(source|\.) \S*/activate", line) else "change"
+    if re.search(ONLY_ASKS, line) and ("test" in line or not re.search(r"\.(py|js|ts|rb|sh) ", line)):
+        return "change"  # but the project's own script runs its code even for --help
+    if re.fullmatch(INTERPRETER, program) and not reads_file:
+        script = inline_script(words, r"-[A-Za-z]?[ceEpr]|--eval|eval", fed)
+        return "check" if script is None else script_kind(script)
     return "check"
+
+
+def names_a_test(text: str) -> bool:
+    """Of an inline script, only the modules that it loads count."""
+    if inline := re.match(rf"(?s)(.*?\b(?:{INTERPRETER}) (?:-\S* )*?)(?:-[cer] |<<)(.*)", text):
+        text = " ".join([inline[1], *modules_in(inline[2] if "<<" in text else unquoted(inline[2]))])
+    return bool(re.search(NAMES_A_TEST, text))
 
 
 class Command:
@@ -1520,11 +1624,11 @@ class Command:
     def __init__(self, text: str, folder: str = "", statuses: str = "0", job: str = "", function: str = "") -> None:
         self.text, self.job, self.function = text, job, function
         self.name = text if "\n" in text else re.sub(r" (\d*|&)(>>?|>&) ?[^\s'\"]+(?=$| \d*>)", "", text)
-        self.key = (folder, self.name)  # what makes two runs the same command
+        self.key = (folder, re.sub(r"^(timeout \S+|time) ", "", self.name))  # what makes two runs the same command
         self.statuses = [int(status) for status in re.findall(r"\d+", statuses)] or [0]
-        self.kind = command_kind(text)
+        self.kind = "look"
         self.status: int | None = None  # None while nobody has seen it end
-        self.detached = False
+        self.detached = self.is_test = False
         self.clock = 0  # the length of the watcher's journal when it started
         self.preface = ""  # what the call had printed by then
 
@@ -1559,6 +1663,8 @@ class Trace:
         self.endings: dict[str, Command] = {}
         self.commands: list[Command] = []
         self.actor, self.looks, self.whole, self.printed = "user", 0, True, ""
+        self.after_pipes = set(re.findall(rf"{PIPE}&?\s*([^\s;&|)]+)", line))  # programs that stand behind a pipe
+        self.filtering = False  # whether the current command is part of a check's pipeline
         if re.search(REDIRECTS_TO_FILE, line):  # `{ ...; } > file` writes before anything is reported
             self.hand_over("tool")
 
@@ -1569,19 +1675,21 @@ class Trace:
         elif actor == "tool":
             self.actor = actor
 
-    def begin(self, command: Command, shell: str = "top") -> None:
-        earlier = self.shells.setdefault(shell, [])
-        if command.kind in ("check", "opaque") and not (earlier and earlier[-1].text == command.text):
-            self.hand_over("check")
-        elif command.kind == "change" and not (self.actor == "check" and self.is_filter(command)):
+    def begin(self, command: Command, shell: str = "top", kind: str = "") -> None:
+        earlier, piped = self.shells.setdefault(shell, []), command.text.partition(" ")[0] in self.after_pipes
+        command.kind = kind or command_kind(command.text, self.line if piped else "")
+        self.filtering &= piped
+        if command.kind in ("check", "opaque"):
+            named = self.line if re.search(r" \"?\$\{?[a-z]", command.text) else command.name  # a loop's variable
+            command.is_test = names_a_test(named.replace(str(self.watcher.places.project), ""))
+            self.filtering = True
+            if not (earlier and earlier[-1].text == command.text):
+                self.hand_over("check")
+        elif command.kind == "change" and not self.filtering:  # what `tee` saves is the check's own report
             self.hand_over("tool")
         command.clock, command.preface = len(self.watcher.journal), self.printed
         earlier.append(command)
         self.commands.append(command)
-
-    def is_filter(self, command: Command) -> bool:
-        """What stands behind a pipe runs alongside the check, and what it saves is the check's report."""
-        return bool(re.search(rf"{PIPE}\s*{re.escape(command.text.partition(' ')[0])}\b", self.line))
 
     def take(self, report: bytes) -> bytes:
         fields = report.decode(errors="replace").split("\1", 6)
@@ -1662,7 +1770,7 @@ class Run(NamedTuple):
     status: int
     stopped: str  # why the program ended it, if it did
     checks: list[Command]
-    echoes: list[str]  # the commands in it that only look or print
+    prose: str  # the text of its other commands, where the model's own words can be
 
 
 def readable(descriptors: list[int], seconds: float) -> list[int]:
@@ -1737,8 +1845,7 @@ def run_shell(line: str, seconds: float, room: int, watcher: Watcher, emit: Emit
             moves = f"exec 197<&{reports} 198>&{reporting} 199<&{listening} {reports}<&- {reporting}>&- {listening}<&-"
             line = f"{moves}; {' '.join(TRACER.split())}\n{line}"
         else:
-            (whole := Command(line)).kind = line_kind(line)
-            trace.begin(whole)
+            trace.begin(Command(line), kind=line_kind(line))
         arguments = [bash or "/bin/sh", "-c", line, "bash" if bash else "sh"]
         process = spawn(arguments, folder, stderr=subprocess.STDOUT, pass_fds=shared, bufsize=0)
         assert process.stdout
@@ -1760,8 +1867,8 @@ def run_shell(line: str, seconds: float, room: int, watcher: Watcher, emit: Emit
     background(functools.partial(discard, process.stdout))
     if trace.actor != "user":
         watcher.look(trace.actor)
-    echoes = [command.text for command in trace.commands if command.kind == "look"]
-    return Run(trace.output.text(), status, stopped, trace.checks(status), echoes)
+    prose = "\n".join(command.text for command in trace.commands if command.kind in ("look", "change"))
+    return Run(trace.output.text(), status, stopped, trace.checks(status), prose)
 
 
 # ━━ 9 Permission ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
@@ -1814,25 +1921,30 @@ def edit_grant(file: Path, project: Path) -> tuple[str, str] | None:
 # ━━ 10 Receipts ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
 # Judges a final reply against the turn's own record of commands, statuses and files. The reply only points into it.
 
-NAMES_A_TEST = r"(?i)(?<!la)(?<!con)test|(?<!in)(?<!re)spec(?![it])|check(?!out|sum|point)|\b(jest|mocha|tox|nox)\b"
-NOT_FOUND = r"(?m): No module named [\w.]+$|Missing script: |No rule to make target .(test|check)|: can't open file "
+NOT_FOUND = r"""(?mx) :\ No\ module\ named\ [\w.]+$ | :\ can't\ open\ file | no\ tests\ ran | Ran\ 0\ tests
+    | (^|=\ )\d+\ deselected\ in
+    | Start\ directory\ is\ not | Missing\ script: | no\ test\ specified | ENOENT.*package\.json | requireStack:\ \[\]
+    | ^Could\ not\ find\ ' | could\ not\ find\ `Cargo | No\ rule\ to\ make\ target\ .(test|check)"""
 CUT_OFF = 141  # the status of a command that wrote to a closed pipe
-LABEL = r"(?im)(?:^[ \t>#*_`+-]*|(?<=[.!]) +[*_`]*){}[*_`]*[ \t]*:(?:[*_]+(?=\s)|\*\*)?"
-FENCE = r"(?s)```(?:[\w-]*\n)?(.*?)(?:```|$)"
+LABEL = r"(?im)(?:^(?:[^\w\n]|_)*|(?<=[.!\u2010-\u2bff\ufe0f]) +[*_`]*){}[*_`]*[ \t]*:(?:[*_]+(?=\s)|\*\*)?"
+FENCE = r"(?s)(```|~~~)(?:[\w-]*\n)?(.*?)(?:\1|$)"
 
 
 def labelled(label: str, reply: str) -> list[str]:
     """What follows each use of a label. In a fence, which may hold code, its capital letter is required."""
-    matches = re.finditer(LABEL.format(label), reply)
-    return [reply[m.end() :] for m in matches if label in m[0] or reply.count("```", 0, m.start()) % 2 == 0][-20:]
+    uses = list(re.finditer(LABEL.format(label), reply))[-20:]
+    return [reply[use.end() :] for use in uses if label in use[0] or not in_fence(reply, use.start())]
 
 
-def readings(offer: str) -> Iterator[list[str]]:
+def readings(offer: str, commands: set[str]) -> Iterator[list[str]]:
     """The ways to read what follows `Receipt:`, each as lines that must all be in the output."""
     line, _, rest = offer.strip().partition("\n")
     if fenced := re.match(FENCE, offer.strip()) or re.match(FENCE, rest.strip()):
-        yield [row.strip() for row in fenced[1].split("\n") if not re.fullmatch(r"\s*(\$ .*|\.\.\.|…)?\s*", row)]
+        rows = [row.strip() for row in fenced[2].split("\n")]
+        yield [row for row in rows if row not in commands and not re.fullmatch(r"\$ .*|\.\.\.|…|", row)]
     line = line.strip()
+    if line.strip("`$: ") in commands:  # the command comes first, and its output under it
+        line = rest.strip().partition("\n")[0].strip()
     bare = line.removeprefix("- ").strip("*_`'\"“”‘’<> \t")
     spans = re.findall(r"`([^`]+)`|\"([^\"]+)\"|“([^”]+)”|\*\*(.+?)\*\*", line)
     for piece in (line, bare, bare.removesuffix(".").rstrip("*_`'\"”’"), *map("".join, spans[::-1])):
@@ -1891,14 +2003,16 @@ class Ledger:
 
     def record(self, run: Run) -> Run:
         fault = fault_of(run) if run.stopped or not run.status else ""
-        status_line = f"[exit status {run.status}{fault and (': ' if run.status else ', but ')}{fault}]"
-        missing = len(run.output) < 1000 and re.search(NOT_FOUND, run.output)
-        self.history += [check for check in run.checks if check.status != 127 and not (check.status and missing)]
+        status_line = f"[exit status {run.status}]"
+        if fault:
+            status_line = f"[exit status {run.status}{':' if run.status else ', but'} {fault}]"
+        ran = [check for check in run.checks if check.status not in (126, 127)]
+        not_found = len(re.findall(NOT_FOUND, run.output)) if len(run.output) < 2000 else 0
+        passed = [check for check in ran if not check.status]
+        if not_found < len(ran):  # a runner that found no tests is neither red nor green
+            self.history += passed if not_found >= len(ran) - len(passed) else ran
         self.runs.append(run._replace(output=f"{run.output.rstrip()}\n{status_line}".lstrip("\n")))
         return self.runs[-1]
-
-    def is_test(self, check: Command) -> bool:
-        return bool(re.search(NAMES_A_TEST, check.name.replace(str(self.watcher.places.project), "")))
 
     def still_red(self) -> list[Command]:
         latest = {check.key: check for check in self.history}
@@ -1915,7 +2029,7 @@ class Ledger:
             return rejection(f"the quoted call did not pass: {fault}", "Fix the cause and run the check again.")
         if changed := self.stale(run.checks[-1]):
             return rejection(f"{some(changed, 4)} changed after the check began", "Run it again, as your last action.")
-        last_test = next(filter(self.is_test, self.history[::-1]), None)
+        last_test = next((check for check in self.history[::-1] if check.is_test), None)
         for red in self.still_red():
             if red is last_test or red.key in (check.key for check in run.checks):
                 return rejection(f"the last run of `{brief(red.name, 60)}` did not pass", "Make it pass and quote it.")
@@ -1928,14 +2042,16 @@ class Ledger:
             return rejection(f"{what}, and there is no receipt", advice)
         if any(run.checks for run in self.runs):
             self.watcher.look("user")
-        every_reading = [reading for offer in offers[::-1] for reading in readings(offer)]
+        commands = {spelling for check in self.history for spelling in (check.name, check.text)}
+        every_reading = [reading for offer in offers[::-1] for reading in readings(offer, commands)]
         objections = []
         for run, reading in itertools.product(self.runs[::-1], every_reading):
             if not quoted_line(reading, run.output):
                 continue
             fresh = tuple(check for check in run.checks if not self.stale(check))
             if not (objection := self.objection(run)) and (line := quoted_line(reading, run.output, fresh[0].preface)):
-                echoed = any(reading[-1] in echo for echo in run.echoes)  # the model's own words are no evidence
+                words, own_words = (set(re.findall(r"[^\W\d]+", text)) for text in (line, run.prose))
+                echoed = words and words <= own_words  # the model's own words are no evidence
                 return Outcome("verified", checks=fresh, receipt=run.output.rpartition("\n")[2] if echoed else line)
             objections.append(objection or rejection("the quote was printed before the check", "Quote the check."))
         unknown = rejection("the quote is in no command output of this turn", "Run a check and copy a line exactly.")
@@ -1954,18 +2070,19 @@ class Ledger:
         """Whether the same command failed earlier, and no test has changed since."""
         earlier = itertools.takewhile(lambda other: other is not check, self.history)
         reds = [other for other in earlier if other.key == check.key and other.status not in (0, None, CUT_OFF)]
-        return bool(reds) and not any(map(TEST_PATH.search, self.watcher.journal[reds[-1].clock : check.clock]))
+        between = self.watcher.journal[reds[-1].clock : check.clock] if reds else []
+        return bool(reds) and not any(re.search(TEST_PATH, name) for name in between)
 
     def facts(self, outcome: Outcome) -> Json:
         changed = self.watcher.changed()
-        altered = [name for name in changed if self.watcher.original[name] is not None and TEST_PATH.search(name)]
+        altered = [name for name in changed if self.watcher.original[name] is not None and re.search(TEST_PATH, name)]
         return {
             "check": " && ".join(dict.fromkeys(check.name for check in outcome.checks)),
             "receipt": outcome.receipt,
             "red_green": any(map(self.went_green, outcome.checks)),
             "changed": self.watcher.shown(changed),
             "tests_changed": self.watcher.shown(altered),
-            "still_red": [check.name for check in self.still_red() if self.is_test(check)],
+            "still_red": [check.name for check in self.still_red() if check.is_test],
         }
 
 
@@ -1980,7 +2097,7 @@ def verdict(status: str, reason: str = "", **facts: Any) -> Json:
 SESSION_FORMAT = 1
 ITEM_TEXTS = {"message": ("role", "content"), "function_call": ("call_id", "name", "arguments"), "reasoning": ()}
 ITEM_TEXTS["function_call_output"] = ("call_id", "output")
-DENSE_BYTES = bytes(byte for byte in range(256) if byte not in b" abcdefghijklmnopqrstuvwxyz")
+BYTE_KINDS = re.sub(rb"\d", b"0", re.sub(rb"[A-Z]", b"A", re.sub(rb"[a-z]", b"a", bytes(range(256)))))
 INTERRUPTED = "[interrupted: this call may have run in part, or not at all]"
 
 
@@ -1990,10 +2107,11 @@ def texts(items: list[Json]) -> list[Any]:
 
 
 def weigh(value: Any) -> float:
-    """Tokens, guessed on the high side: lower-case words are cheap, and a digit is often a token of its own."""
-    data = json.dumps(value, ensure_ascii=False).encode(errors="replace")
-    words, other = len(data.translate(None, DENSE_BYTES)), len(data.translate(None, b"0123456789"))
-    return words / 4.5 + (other - words) / 2 + (len(data) - other)
+    """Tokens, guessed on the high side. Lower-case words are cheap; a digit is often a token of its own, and so is each
+    broken-off run of letters in a hash."""
+    kinds = json.dumps(value, ensure_ascii=False).encode(errors="replace").translate(BYTE_KINDS)
+    cheap, digits = kinds.count(b"a") + kinds.count(b" "), kinds.count(b"0")
+    return cheap / 4.5 + digits + (len(kinds) - cheap - digits) / 2 + kinds.count(b"a0") + kinds.count(b"aA")
 
 
 class Step:
@@ -2035,6 +2153,14 @@ class Step:
         return self if self.author == "user" else Step(self.author, items)
 
 
+def weight_of(steps: list[Step]) -> float:
+    return sum(step.weight for step in steps)
+
+
+def latest_prompt(steps: list[Step]) -> Step:
+    return next(step for step in reversed(steps) if step.author == "user")
+
+
 def result_item(call_id: str, output: str) -> Json:
     return {"type": "function_call_output", "call_id": call_id, "output": output}
 
@@ -2044,7 +2170,8 @@ class Session:
 
     def __init__(self, places: Places, instructions: str, emit: Emit) -> None:
         self.places, self.instructions, self.emit = places, instructions, emit
-        self.id = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(4).hex()}"
+        self.name = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(4).hex()}"
+        self.id = self.name  # kept on resuming, since OpenRouter finds its cache by it
         self.steps: list[Step] = []
         self.call_ids: set[str] = set()
         self.totals: Json = {"input_tokens": 0, "output_tokens": 0, "cost": 0}
@@ -2058,14 +2185,12 @@ class Session:
     def apply(self, record: Json) -> None:
         kind = record.get("type")
         if kind == "session":
-            self.instructions = record["instructions"]
+            self.instructions, self.id = record["instructions"], record.get("id", self.id)
         elif kind == "steps":
             self.steps = [Step(step["author"], step["items"]) for step in record["steps"]]
         elif kind == "step":
             self.steps.append(Step(record["author"], record["items"]))
-        elif kind == "item" and (
-            "output" not in record["item"] or record["item"]["call_id"] in self.steps[-1].unanswered()
-        ):
+        elif kind == "item" and record["item"]["call_id"] in self.steps[-1].unanswered():
             self.steps[-1].add(record["item"])
         elif kind == "usage":
             self.totals = {key: total + record[key] for key, total in self.totals.items()}
@@ -2074,7 +2199,8 @@ class Session:
     def record(self, record: Json) -> None:
         if self.saving:
             try:
-                self.path = self.path or self.create()
+                if not (self.path and self.path.exists()):  # `git clean` may have taken it
+                    self.path = self.create()
                 append_line(self.path, json.dumps(record))
             except OSError as error:
                 self.saving = False
@@ -2085,9 +2211,9 @@ class Session:
         self.record({"type": "step", "author": author, "items": items})
 
     def create(self) -> Path:
-        head = {"type": "session", "format": SESSION_FORMAT, "instructions": self.instructions}
+        head = {"type": "session", "format": SESSION_FORMAT, "id": self.id, "instructions": self.instructions}
         records = (head, self.snapshot(self.steps), {"type": "usage", **self.totals, "scale": self.scale})
-        path = self.places.own(f"sessions/{self.id}.jsonl")
+        path = self.places.own(f"sessions/{self.name}.jsonl")
         write_whole(path, hide("".join(json.dumps(record) + "\n" for record in records)).encode(), 0o600)
         return path
 
@@ -2119,11 +2245,19 @@ class Session:
 # Each request is the last one plus new items, so the server's cache holds, until one large shrink makes room.
 
 
+def without_oldest(steps: list[Step], candidates: list[Step], excess: float) -> list[Step]:
+    gone = set()
+    for step in candidates:
+        if excess > 0:
+            gone.add(step)
+            excess -= step.weight
+    return [step for step in steps if step not in gone]
+
+
 def shrunk(steps: list[Step], budget: float) -> list[Step]:
     """Keeps the newest tenth of the budget whole and makes stubs of the rest; then the oldest stubs go, and last the
     earlier prompts. The current prompt always stays, and as much of the newest step as fits."""
-    prompt = next(step for step in steps[::-1] if step.author == "user")
-    newest, boundary, spent = steps[-1], len(steps) - 1, 0.0
+    prompt, newest, boundary, spent = latest_prompt(steps), steps[-1], len(steps) - 1, 0.0
     while boundary and (spent := spent + steps[boundary - 1].weight) < budget / 10:
         boundary -= 1
     kept, longest = [step.stubbed() for step in steps[:boundary]] + steps[boundary:], int(budget * 4)
@@ -2131,16 +2265,12 @@ def shrunk(steps: list[Step], budget: float) -> list[Step]:
         kept[-1] = newest.stubbed(longest := longest * 2 // 3)
     if newest is not prompt and prompt.weight + kept[-1].weight > budget:
         kept.pop()
-    for prompts in (False, True):
-        loose = [step for step in kept[:-1] if (step.author == "user") == prompts and step is not prompt]
-        held, total = sum(step.weight for step in loose), sum(step.weight for step in kept)
-        allowed = budget / 3 if held <= budget / 3 or prompts else budget / 6  # dropping costs the whole cache
-        gone = set()
-        for step in loose:
-            if held > allowed or total > budget * 0.8:
-                gone.add(step)
-                held, total = held - step.weight, total - step.weight
-        kept = [step for step in kept if step not in gone]
+    stubs = [step for step in kept[:-1] if step.author != "user"]
+    prompts = [step for step in kept[:-1] if step.author == "user" and step is not prompt]
+    excess = weight_of(kept) - budget * 0.8
+    if weight_of(stubs) > budget / 3:  # dropping any costs the whole cache, so many go at once
+        excess = max(excess, weight_of(stubs) - budget / 6)
+    kept = without_oldest(kept, stubs + prompts, excess)
     return list(itertools.dropwhile(lambda step: step.author != "user", kept))
 
 
@@ -2153,17 +2283,19 @@ class Context:
         self.harness = weigh([session.instructions, TOOLS])
         self.shrinks = self.last_count = 0
 
-    def budget(self) -> float:
-        """The weight that the steps may have, after the instructions, the schemas and room for a reply."""
-        window, wish = self.client.window, self.client.profile.max_tokens
+    def budget(self, steps: list[Step]) -> float:
+        """The weight that the steps may have, after the instructions, the schemas and room for a reply. The server has
+        not counted the newest step yet, so that one gets no discount."""
+        window, wish, scale = self.client.window, self.client.profile.max_tokens, self.session.scale
         reserve = max(min(window / 5, MAX_REPLY_TOKENS), window / 10, min(wish, window / 2))
-        return (window - reserve) / self.session.scale - self.harness
+        room = (window - reserve) / scale - self.harness
+        return room - min(weight_of(steps[-1:]), room * scale) * max(1 / scale - 1, 0)
 
     def fits(self, steps: list[Step]) -> bool:
-        return sum(step.weight for step in steps) <= self.budget()
+        return weight_of(steps) <= self.budget(steps)
 
     def tokens(self, steps: list[Step]) -> int:
-        return int(self.session.scale * (self.harness + sum(step.weight for step in steps)))
+        return int(self.session.scale * (self.harness + weight_of(steps)))
 
     def require_room(self, prompt: Step) -> None:
         if not self.fits([prompt]):
@@ -2172,10 +2304,10 @@ class Context:
             raise Failure(f"The prompt and instructions need {sizes} must also hold a reply.\nShorten them. {cure}")
 
     def shrink(self) -> None:
-        self.require_room(next(step for step in self.session.steps[::-1] if step.author == "user"))
+        self.require_room(latest_prompt(self.session.steps))
         changed = some(self.watcher.shown(self.watcher.changed()), 20)
         reminder = f"{NOTE}Older steps were shortened. Files you have changed: {changed}.\n" if changed else ""
-        steps = shrunk(self.session.steps, self.budget() - weigh(reminder))
+        steps = shrunk(self.session.steps, self.budget(self.session.steps) - weigh(reminder))
         if results := [item for step in steps for item in step.items if "output" in item]:
             results[-1]["output"] = reminder + results[-1]["output"]
         self.session.record(self.session.snapshot(steps))
@@ -2258,9 +2390,11 @@ class Agent:
                 write_whole(self.places.own("log.txt"), b"", 0o600)
                 self.log = True
 
-    def use(self, name: str, model: str = "") -> None:
-        url = self.url if name == self.first_profile else ""
-        self.client = Client(self.config.profile(name, None if self.options.yolo else self.gate.ask, model, url))
+    def profile(self, name: str, model: str = "", url: str = "", config: Config | None = None) -> Profile:
+        return (config or self.config).profile(name, None if self.options.yolo else self.gate.ask, model, url)
+
+    def use(self, name: str, model: str = "", config: Config | None = None) -> None:
+        self.client = Client(self.profile(name, model, self.url if name == self.first_profile else "", config))
         self.context = Context(self.session, self.client, self.watcher, self.emit)
 
     def new_session(self) -> Session:
@@ -2296,6 +2430,7 @@ class Agent:
             self.client.survey(self.emit)
             self.context.require_room(Step("user", [message("user", prompt)]))
             self.session.add("user", [message("user", prompt)])
+            self.announce_check()
             outcome = self.loop()
         except KeyboardInterrupt:
             outcome = Outcome("cancelled")
@@ -2309,6 +2444,13 @@ class Agent:
             self.session.record({"type": "verdict", **ending})
         self.emit("verdict", **ending)
         return ending
+
+    def announce_check(self) -> None:
+        """The instructions stay as the session began, so a check that was pinned or dropped since needs a note."""
+        if self.pinned and f"{PINNED} `{self.pinned}`" not in self.session.instructions:
+            self.note(f"{PINNED} `{self.pinned}`")
+        elif not self.pinned and PINNED in self.session.instructions:
+            self.note("No check is pinned any more, so a change needs a receipt.")
 
     def loop(self) -> Outcome:
         stalls, rejections, unfinished = 0.0, 0, ""
@@ -2339,8 +2481,11 @@ class Agent:
     def step(self) -> tuple[str, list[Call], bool]:
         reply = self.context.request()
         text, sent = "".join(reply.deltas), reply.of("function_call")
+        if reply.cut:
+            text = without_repetition(text)
         if not sent:
-            text, sent = split_printed_calls(without_repetition(text) if reply.cut else text)
+            text, sent = split_printed_calls(text)
+            reply.cut |= stops_inside_call(text)
             if not self.hinted and (sent or re.search(LEAKED_CALL, text)):
                 self.hinted = True
                 self.emit("notice", text="A call came as text. Check the server's tool parser and chat template.")
@@ -2348,8 +2493,11 @@ class Agent:
         said = message("assistant", text)
         if phases := [item["phase"] for item in reply.of("message") if item.get("phase")]:
             said["phase"] = phases[-1]
-        if items := [said] * bool(text.strip()) + [call.item for call in calls]:
-            self.session.add(self.client.identity, reply.of("reasoning") * (bool(calls) or not reply.cut) + items)
+        items = ([said] if text.strip() else []) + [call.item for call in calls]
+        if items:
+            self.session.add(self.client.identity, items if reply.cut and not calls else reply.of("reasoning") + items)
+        if calls and text.strip():
+            self.emit("remark", text=text)
         return text, calls, reply.cut
 
     def conclude(self, reply: str) -> Outcome:
@@ -2371,7 +2519,7 @@ class Agent:
             with self.client.kept_loaded():
                 run = self.shell(self.pinned, MAX_COMMAND_SECONDS, approved=bool(self.options.check))
         except Denied:
-            return Outcome("unverified", "the pinned check was not allowed to run; --yolo approves it")
+            return Outcome("unverified", "the pinned check was not allowed to run")
         self.emit("result", tool="bash", text=run.output, failed=bool(run.status))
         if run.stopped == BY_THE_USER:
             raise KeyboardInterrupt
@@ -2394,7 +2542,8 @@ class Agent:
         mark = hash((tool, *call.arguments.items(), output, len(self.watcher.journal), self.context.shrinks))
         repeated = mark in self.ledger.seen
         self.ledger.seen.add(mark)
-        self.session.record({"type": "item", "item": result_item(call.item["call_id"], REPEATED * repeated + output)})
+        result = result_item(call.item["call_id"], REPEATED + output if repeated else output)
+        self.session.record({"type": "item", "item": result})
         self.emit("result", tool=tool, text=output, failed=failed)
         if run and run.stopped == BY_THE_USER:
             raise KeyboardInterrupt
@@ -2468,7 +2617,9 @@ def verdict_lines(event: Json) -> list[Line]:
     head = [(colour, badge)] if colour == "dim" else [(f"{colour} bold reverse", f" {badge} ")]
     if event["red_green"]:
         head += [("", "  "), ("red", "red"), ("", " → "), ("green", "green")]
-    lines = [head + [(colour, f"  {headline}")] * bool(headline), *block("", advice, "  ") * bool(advice)]
+    lines = [[*head, (colour, f"  {headline}")] if headline else head]
+    if advice:
+        lines += block("", advice, "  ")
     details = (
         ("check", "", brief(event["check"], 300)),
         ("receipt", "bold", brief(event["receipt"], 300)),
@@ -2477,9 +2628,10 @@ def verdict_lines(event: Json) -> list[Line]:
         ("still red", "red", some([brief(name) for name in event["still_red"]])),
     )
     width = max((len(label) for label, _, text in details if text), default=0)
-    return lines + [
-        [(colour, " │ "), ("dim", f"{label:{width}}  "), (style, text)] for label, style, text in details if text
-    ]
+    for label, style, text in details:
+        if text:
+            lines.append([(colour, " │ "), ("dim", f"{label:{width}}  "), (style, text)])
+    return lines
 
 
 def event_lines(kind: str, event: Json) -> list[Line]:
@@ -2487,15 +2639,15 @@ def event_lines(kind: str, event: Json) -> list[Line]:
     if kind == "call":
         return block("bold", text, f"{VERBS[event['tool']]} ")
     if kind == "diff":
-        rows = event["rows"] if event["asks"] else event["rows"][:40]
-        lines = [[({"+": "green", "-": "red"}.get(row[0], "dim"), f"  {row}")] for row in rows]
-        return lines + block("dim", f"  … {len(event['rows']) - len(rows)} more rows") * (
-            len(rows) < len(event["rows"])
-        )
+        rows = event["rows"]
+        if len(rows) > 40 and not event["asks"]:
+            rows = [*rows[:40], f"… {len(rows) - 40} more rows"]
+        return [[({"+": "green", "-": "red"}.get(row[0], "dim"), f"  {row}")] for row in rows]
     if kind == "result" and (event["failed"] or event["tool"] == "bash"):
         *rows, last = text.split("\n")
-        shown = [f"… {len(rows) - 4} more lines"] * (len(rows) > 5) + rows[-4 if len(rows) > 5 else 0 :]
-        return [[("dim", f"  {row[:200]}")] for row in shown] + block("red" if event["failed"] else "dim", last, "  ")
+        if len(rows) > 5:
+            rows = [f"… {len(rows) - 4} more lines", *rows[-4:]]
+        return [[("dim", f"  {row[:200]}")] for row in rows] + block("red" if event["failed"] else "dim", last, "  ")
     if kind == "rejection":
         return [[("yellow bold", "↩ Rejected: "), ("yellow", text)]]
     if kind == "retry":
@@ -2522,17 +2674,20 @@ def put_lines(stream: IO[str], lines: list[Line]) -> None:
         put(stream, "".join(printable("".join(text for _, text in line)) + "\n" for line in lines))
 
 
-def drop_typeahead() -> None:
-    """What was typed before a question appeared is no answer to it."""
+def typed_ahead() -> str:
+    """The whole lines that wait at the keyboard."""
+    if not sys.stdin.isatty():
+        return ""
+    text = ""
     if sys.platform == "win32":
         import msvcrt
 
         while msvcrt.kbhit():
-            msvcrt.getwch()
+            text += msvcrt.getwch().replace("\r", "\n")
     else:
-        import termios
-
-        termios.tcflush(0, termios.TCIFLUSH)
+        while select.select([0], [], [], 0.01)[0] and (line := sys.stdin.readline()):
+            text += line
+    return text
 
 
 class Plain:
@@ -2540,6 +2695,7 @@ class Plain:
 
     def __init__(self) -> None:
         self.open_line = ""  # the kind of text whose last line is unfinished
+        self.queued = ""  # typed during a turn: the next prompt, and no answer to a question
 
     def emit(self, kind: str, **event: Any) -> None:
         streamed = kind in ("text", "reasoning") and event["text"]
@@ -2549,25 +2705,34 @@ class Plain:
             put(sys.stdout, "\n")
             self.open_line = ""
         if streamed:
-            put(sys.stdout, "(thinking) " * (kind == "reasoning" != self.open_line) + printable(event["text"]))
+            lead = "(thinking) " if kind == "reasoning" and not self.open_line else ""
+            put(sys.stdout, lead + printable(event["text"]))
             self.open_line = kind
         put_lines(sys.stdout, lines)
 
-    def ask(self, question: str, secret: bool = False) -> str:
-        if secret and sys.stdin.isatty():
-            import getpass
-
-            return getpass.getpass(f"{question} ").strip()
-        if question != ">" and sys.stdin.isatty():
-            drop_typeahead()
+    def read_line(self, question: str) -> str:
         put(sys.stdout, f"{printable(question)} ")
         if not (line := sys.stdin.readline()):
             put(sys.stdout, "\n")
             raise EOFError
-        return line.strip()
+        return line
+
+    def ask(self, question: str, secret: bool = False) -> str:
+        self.queued += typed_ahead()
+        if sys.platform != "win32" and sys.stdin.isatty():
+            import termios
+
+            termios.tcflush(0, termios.TCIFLUSH)  # half a line is no answer either
+        if secret and sys.stdin.isatty():
+            import getpass
+
+            return getpass.getpass(f"{question} ").strip()
+        return self.read_line(question).strip()
 
     def read_prompt(self) -> str:
-        return self.ask(">")
+        """Lines that arrive at once were pasted, and make one prompt."""
+        text, self.queued = self.queued or self.read_line(">"), ""
+        return (text + typed_ahead()).strip()
 
 
 # ━━ 15 Keys and editor ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
@@ -2614,6 +2779,8 @@ class Keys:
         """Yields names of keys, or "text" with what was typed or pasted."""
         if self.paste is None and time.monotonic() > self.fed + 0.3:
             self.pending = ""  # a lone Escape
+        elif self.paste is not None and text == "\x03":
+            text = PASTE_END + text  # the end of a paste was lost, and Ctrl+C must still work
         self.fed = time.monotonic()
         controls = re.search(r"[^\t\n\r -~\x80-\U0010ffff]", self.pending + text)
         if self.paste is None and not controls and re.search(r"\r[^\r]", text):
@@ -2674,15 +2841,12 @@ class Editor:
         self.pastes.append(text)
         return chr(FOLDED + len(self.pastes) - 1)
 
-    def unfolded(self, show: Callable[[str], str], text: str) -> str:
-        return text.translate(
-            {FOLDED + n: show(paste) for n, paste in enumerate(self.pastes) if chr(FOLDED + n) in text}
-        )
-
-    def label(self, text: str) -> str:
-        return self.unfolded(
-            lambda paste: f"[pasted {len(paste.splitlines()):,} lines, {len(paste):,} characters]", text
-        )
+    def unfolded(self, text: str, as_labels: bool = False) -> str:
+        for number, paste in enumerate(self.pastes):
+            if (mark := chr(FOLDED + number)) in text:
+                label = f"[pasted {len(paste.splitlines()):,} lines, {len(paste):,} characters]"
+                text = text.replace(mark, label if as_labels else paste)
+        return text
 
     def layout(self, width: int, secret: bool = False) -> tuple[list[list[tuple[int, str]]], int]:
         """Rows of (place in the draft, what to draw there), each line ending in a blank; and the cursor's row."""
@@ -2690,14 +2854,16 @@ class Editor:
         for place, character in enumerate(self.text + "\n"):
             drawn = " " if character == "\n" else "•" if secret else character
             if not drawn.isprintable():
-                drawn = printable(self.label(drawn)).expandtabs(4)[:width]
+                drawn = printable(self.unfolded(drawn, as_labels=True)).expandtabs(4)[:width]
             size = width_of(drawn)
             if used + size > width:
-                rows, used = [*rows, []], 0
+                rows.append([])
+                used = 0
             rows[-1].append((place, drawn))
             cursor_row, used = len(rows) - 1 if place == self.at else cursor_row, used + size
             if character == "\n":
-                rows, used = [*rows, []], 0
+                rows.append([])
+                used = 0
         return rows[:-1], cursor_row
 
     def target(self, key: str) -> int:
@@ -2709,10 +2875,8 @@ class Editor:
         if key in reach:
             length = len(re.findall(f"^(?:{reach[key]})", before if backwards else after)[0])
         else:  # one character with its accents
-            marks = itertools.takewhile(
-                lambda mark: unicodedata.category(mark) == "Mn", before if backwards else after[1:]
-            )
-            length = len(list(marks)) + 1
+            onwards = before if backwards else after[1:]
+            length = 1 + len(list(itertools.takewhile(lambda mark: unicodedata.category(mark) == "Mn", onwards)))
         return max(self.at - length, 0) if backwards else min(self.at + length, len(self.text))
 
     def climb(self, rows_down: int, width: int) -> None:
@@ -2724,7 +2888,8 @@ class Editor:
             self.at = other[min(passed, len(other) - 1)][0]
         elif 0 <= (back := self.recalled - rows_down) <= len(self.history):
             self.draft = self.draft if self.recalled else self.text
-            self.set(self.folded(self.history[-back]) if back else self.draft)
+            entry = self.history[-back] if back else self.draft
+            self.set(self.folded(entry) if back and len(entry) > 4000 else entry)
             self.recalled = back
 
     def press(self, key: str, text: str, width: int, completions: Callable[[str], list[str]]) -> None:
@@ -2807,7 +2972,7 @@ def wrapped(line: Line, width: int) -> list[Line]:
 class Screen:
     def __init__(self) -> None:
         self.code = terminfo()
-        self.styles = {name: self.code("setaf", n) * (not os.environ.get("NO_COLOR")) for name, n in COLOURS.items()}
+        self.styles = {name: "" if os.environ.get("NO_COLOR") else self.code("setaf", n) for name, n in COLOURS.items()}
         self.styles |= {"bold": self.code("bold"), "dim": self.code("dim"), "reverse": self.code("rev")}
         self.status: Json = {"model": "starting", "used": 0, "window": 0, "cost": 0}
         self.finished: list[Line] = []
@@ -2825,7 +2990,7 @@ class Screen:
         """A blank line parts one kind of thing from the next."""
         if lines:
             attached = kind in (self.last_kind, "diff", "result", "answer") or not self.last_kind
-            self.finished += [[]] * (not attached) + lines
+            self.finished += lines if attached else [[], *lines]
             self.last_kind = kind
 
     def styled(self, row: str) -> Line:
@@ -2838,7 +3003,9 @@ class Screen:
 
     def flow(self, ended: bool = False) -> None:
         """Finishes the streamed rows that can no longer change. The terminal wraps code itself, so it copies whole."""
-        *lines, self.pending = (self.pending + "\n" * (ended and bool(self.pending))).expandtabs(4).split("\n")
+        if ended and self.pending:
+            self.pending += "\n"
+        *lines, self.pending = hide(self.pending).expandtabs(4).split("\n")
         for line in lines:
             if line.strip() or self.fenced:
                 rows = [line.rstrip()] if self.fenced else wrap(line.rstrip(), self.width)
@@ -2862,7 +3029,7 @@ class Screen:
         if phase != self.phase:
             self.phase, self.phase_began = phase, now + (event["seconds"] if kind == "retry" else 0)
         if kind in DELTAS.values():
-            self.pending += event["text"] * (kind != "arguments")
+            self.pending += "" if kind == "arguments" else event["text"]
             self.stream_began, self.deltas = self.stream_began or now, self.deltas + 1
             self.rate = self.deltas / (now - self.stream_began) if now > self.stream_began + 0.5 else self.rate
         elif kind == "usage" and self.deltas > 3 and event["seconds"] > 0.2:
@@ -2892,7 +3059,8 @@ class Screen:
         for number, row in enumerate(rows[first : first + most], first):
             line = [("cyan bold" if active else "dim", "  " if number else f"{mark} ")]
             for at_cursor, group in itertools.groupby(row, lambda cell: cell[0] == editor.at):
-                line.append((("reverse" * at_cursor if active else "dim"), "".join(drawn for _, drawn in group)))
+                style = "dim" if not active else "reverse" if at_cursor else ""
+                line.append((style, "".join(drawn for _, drawn in group)))
             lines.append(line)
         return lines
 
@@ -2928,7 +3096,7 @@ class Screen:
 # ━━ 17 Terminal ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
 # One thread reads keys and draws, so typing and Ctrl+C never wait for the agent. Every exit restores the terminal.
 
-TYPING_PAUSE = 1.0  # seconds without a key before a question takes over from the draft
+TYPING_PAUSE = 1.0  # seconds without a key before a question takes over from an empty draft
 ANSWERS = r"(?is)y(es)?|a(lways)?|e(verything)?|no?\b.*"
 
 
@@ -3059,19 +3227,19 @@ class Terminal:
         self.wanted, self.answering = {}, False
 
     def hand_out(self) -> None:
-        """Gives the agent its next prompt, and lets a question take the keys once no typing is under way."""
+        """Gives the agent its next prompt, and lets a question take the keys if no typing is under way."""
         if self.wanted and self.quitting:
             self.reply(None)
-        elif "text" in self.wanted:
+        elif "text" in self.wanted and not self.editor.text:
             self.answering |= self.last_key == "enter" or time.monotonic() > self.typed + TYPING_PAUSE
-        elif self.wanted and self.queued:
-            self.screen.take("asked", {"text": self.editor.label(self.queued[0])})
-            self.reply(self.editor.unfolded(str, self.queued.pop(0)))
+        elif self.wanted and "text" not in self.wanted and self.queued:
+            self.screen.take("asked", {"text": self.editor.unfolded(self.queued[0], as_labels=True)})
+            self.reply(self.editor.unfolded(self.queued.pop(0)))
 
     def press(self, key: str, text: str) -> None:
         editor, idle = self.answer if self.answering else self.editor, self.wanted and "text" not in self.wanted
         self.quitting |= key == self.last_key == "cancel" or (key == "eof" and not editor.text)
-        self.last_key, self.typed, self.hint = key, time.monotonic(), "Ctrl+C again quits" * (key == "cancel")
+        self.last_key, self.typed, self.hint = key, time.monotonic(), "Ctrl+C again quits" if key == "cancel" else ""
         if not idle and (key == "cancel" or (self.quitting and (self.wanted or self.screen.phase))):
             self.editor.set("\n".join(filter(None, [*self.queued, self.editor.text])))
             self.queued, self.wanted, self.answering = [], {}, False
@@ -3079,11 +3247,15 @@ class Terminal:
         elif key == "enter" and self.answering:
             self.submit_answer()
         elif key == "enter":
-            self.queued += [editor.text] * bool(editor.text.strip())
+            if editor.text.strip():
+                self.queued.append(editor.text)
             editor.set("")
+        elif key == "tab" and "text" in self.wanted:
+            self.answering = True
         elif key == "redraw":
             editor.set("")
-            put(sys.stdout, self.screen.code("clear") * ("text" not in self.wanted))  # what is asked about stays
+            if "text" not in self.wanted:  # what is asked about stays
+                put(sys.stdout, self.screen.code("clear"))
         elif key == "suspend":
             self.signal_agent(signal.SIGTSTP)
         elif key != "cancel":
@@ -3093,7 +3265,7 @@ class Terminal:
 
     def submit_answer(self) -> None:
         """Words that answer no yes-or-no question were meant for the draft, and go there."""
-        text, (asked, choices, _) = self.answer.unfolded(str, self.answer.text), self.wanted["text"].partition(" [y]es")
+        text, (asked, choices, _) = self.answer.unfolded(self.answer.text), self.wanted["text"].partition(" [y]es")
         if choices and not re.fullmatch(ANSWERS, text.strip()):
             self.editor.set(self.editor.text + self.editor.folded(text))
             self.answer, self.hint = Editor([]), "Answer with one of the letters, then Enter"
@@ -3105,7 +3277,8 @@ class Terminal:
     def live_rows(self) -> list[Line]:
         screen, editor, question = self.screen, self.editor, self.wanted.get("text")
         rows = screen.activity_rows(bool(question))
-        rows += [[("dim", f"queued: {brief(editor.label(text), screen.width)}")] for text in self.queued]
+        for text in self.queued:
+            rows.append([("dim", f"queued: {brief(editor.unfolded(text, as_labels=True), screen.width)}")])
         if question:
             rows += wrapped([("yellow bold" if self.answering else "dim", question)], screen.width)
         if self.answering:
@@ -3113,6 +3286,8 @@ class Terminal:
         if editor.text or not self.answering:
             rows += screen.editor_rows(editor, ">", not self.answering)
         offered = "  ".join(name.split()[-1] for name in (editor.cycle or self.completions(editor.text))[:20])
+        if question and editor.text and not self.answering:
+            return [*rows, [("yellow", "  Tab to answer; your draft is kept")]]
         return [*rows, [("dim", f"  {self.hint or offered or screen.status_row()}")]]
 
 
@@ -3188,23 +3363,24 @@ class Conversation:
             with contextlib.suppress(OSError):
                 append_line(self.agent.places.own("history"), json.dumps(line))
         word, _, argument = line.strip().partition(" ")
-        if not re.fullmatch(r"/[A-Za-z]+", word):
+        if not re.fullmatch(r"/[A-Za-z]+", word) or (os.path.exists(word) and not self.completions(word)):
             self.warmed = True
             self.cancelled = self.agent.turn(line)["status"] == "cancelled"
             return
         names = [word.lower()] if word.lower() in self.commands else self.completions(word.lower())
-        if len(names) != 1 or names[0] == "/clear" != word.lower():  # nothing is erased on a guess
+        if len(names) != 1 or (names == ["/clear"] and word.lower() != "/clear"):  # nothing is erased on a guess
             raise Failure(f"There is no command {word}. Commands: {', '.join(self.commands)}.")
         self.guarded(self.reload)
         self.commands[names[0]][0](argument.strip())
 
     def reload(self) -> None:
         """A profile that was edited takes effect at once. If the file is broken, the running settings stay."""
-        agent, name = self.agent, self.agent.client.profile.name
-        old, agent.config = agent.config.profiles.get(name), Config(agent.places)
-        if agent.config.profiles.get(name, old) != old:
-            agent.use(name)
+        agent, profile, config = self.agent, self.agent.client.profile, Config(self.agent.places)
+        old = agent.config.profiles.get(profile.name, {})
+        if (new := config.profiles.get(profile.name, old)) != old:
+            agent.use(profile.name, profile.model if new.get("llm") == old.get("llm") else "", config)
             self.show_status()
+        agent.config = config
 
     def completions(self, text: str) -> list[str]:
         if not text.startswith("/"):
@@ -3240,7 +3416,7 @@ class Conversation:
 
         def attempt() -> None:
             try:
-                client.touch({}, []) if client.profile.key else client.list_models()
+                client.probe()
             except ServerError as error:
                 outcome.extend([error] if client.profile.key or error.status in (0, 401, 403) else [])
 
@@ -3249,10 +3425,9 @@ class Conversation:
             if outcome:
                 self.front.emit("notice", text=client.advice(outcome[0]))
             elif client.lacks_model:
-                cure = (
-                    "Pick one of its own with /model." if client.models else f"Try: ollama pull {client.profile.model}"
-                )
-                self.front.emit("notice", text=f"The server at {client.root} has no {client.profile.model}. {cure}")
+                model = client.profile.model
+                cure = "Pick one of its own with /model." if client.models else f"Try: ollama pull {model}"
+                self.front.emit("notice", text=f"The server at {client.root} has no {model}. {cure}")
 
         self.show_status()
         if first_run := offer_help and self.first_run:
@@ -3273,10 +3448,10 @@ class Conversation:
             found = [name for name in names if all(word in name.lower() for word in query.lower().split())]
             if query in names or (query and len(found) == 1):
                 return query if query in names else found[0]
-            rows = [f"{number:>3}  {name}" for number, name in enumerate(found[:20], 1)] or [
-                f"No model matches '{query}'."
-            ]
-            self.say("\n".join(rows + [f"     … and {len(found) - 20} more"] * (len(found) > 20)))
+            rows = [f"{number:>3}  {name}" for number, name in enumerate(found[:20], 1)]
+            if len(found) > 20:
+                rows.append(f"     … and {len(found) - 20} more")
+            self.say("\n".join(rows) or f"No model matches '{query}'.")
             query = self.front.ask("Which model? Type its number, or words to search; Enter alone picks none:")
             if not query or (query.isdecimal() and 0 < int(query[:9]) <= len(found[:20])):
                 return query and found[int(query) - 1]
@@ -3286,9 +3461,8 @@ class Conversation:
         self.say(f"The server at {agent.client.root} has no {profile.model}. It has:")
         if model := self.choose(agent.client.models):
             if not agent.options.model:
-                self.guarded(
-                    lambda: self.save(agent.config.source(profile.name), ["models", profile.name, "llm"], model)
-                )
+                path = agent.config.source(profile.name)
+                self.guarded(lambda: self.save(path, ["models", profile.name, "llm"], model))
             self.switch(profile.name, model)
 
     def offer_servers(self) -> None:
@@ -3318,7 +3492,7 @@ class Conversation:
         try:
             client.list_models()
             if (model := self.choose(client.models)) and "key" in fields:
-                Client(client.profile._replace(model=model)).touch({}, [])
+                Client(client.profile._replace(model=model)).probe()
         except ServerError as error:
             raise Failure(f"{client.root} did not work: {error}") from None
         return model
@@ -3330,10 +3504,8 @@ class Conversation:
     def make_default(self, name: str, fields: Json) -> str:
         """Saves a profile in the user's folder and makes it active there and here. It replaces no other one."""
         config, places = self.agent.config, self.agent.places
-        layers = {
-            places.user_config: config.user.get("models", {}),
-            places.project_config: config.project.get("models", {}),
-        }
+        layers = {places.user_config: config.user.get("models", {})}
+        layers[places.project_config] = config.project.get("models", {})
 
         def free(name: str) -> bool:
             return all(profiles.get(name, fields) | {"llm": ""} == fields | {"llm": ""} for profiles in layers.values())
@@ -3358,19 +3530,17 @@ class Conversation:
     def models(self, argument: str) -> None:
         config, profile = self.agent.config, self.agent.client.profile
         if argument == "--default":
-            self.make_default(profile.name, config.profiles.get(profile.name, {}) | {"llm": profile.model})
+            saved = self.agent.profile(profile.name)  # the user's folder is trusted, so the file's own url must be too
+            chosen = {} if saved.model == profile.model else {"llm": profile.model}
+            self.make_default(profile.name, config.profiles[profile.name] | chosen)
         elif argument:
             self.switch(argument)
-            has_own = self.agent.places.project_config.exists()
-            self.save(
-                self.agent.places.project_config if has_own else self.agent.places.user_config, ["active"], argument
-            )
+            self.save(self.agent.places.project_config, ["active"], argument)
         else:
             width = max(map(len, config.profiles), default=0)
             for name, fields in config.profiles.items():
-                self.say(
-                    f"{'*' if name == profile.name else ' '} {name:{width}}  {fields.get('llm')}  {fields.get('url')}"
-                )
+                mark = "*" if name == profile.name else " "
+                self.say(f"{mark} {name:{width}}  {fields.get('llm')}  {fields.get('url')}")
 
     def model(self, query: str) -> None:
         client = self.agent.client
@@ -3412,14 +3582,12 @@ def binary_name(system: str, machine: str) -> str:
     """A release's asset, from what platform.system() and platform.machine() say."""
     system = {"darwin": "macos"}.get(system.lower(), system.lower())
     machine = {"x86_64": "amd64", "aarch64": "arm64"}.get(machine.lower(), machine.lower())
-    return f"codehamr-{system}-{machine}" + ".exe" * (system == "windows")
+    return f"codehamr-{system}-{machine}{'.exe' if system == 'windows' else ''}"
 
 
 def release_file(name: str) -> bytes:
     if not (location := os.environ.get("CODEHAMR_RELEASES_URL") or RELEASES_URL):
-        raise Failure(
-            "This build knows no release location. Update it the way you got it, or set CODEHAMR_RELEASES_URL."
-        )
+        raise Failure("This build has no release location. Update it the way you got it, or set CODEHAMR_RELEASES_URL.")
     try:
         return fetch(f"{location.rstrip('/')}/latest/download/{name}", 30, most=200 * MIB)
     except Failure as error:
@@ -3461,16 +3629,15 @@ def update() -> str:
     try:
         write_whole(trial, data)
         trial.chmod(stat.S_IMODE(program.stat().st_mode))
-        said = spawn([*[sys.executable] * (not FROZEN), str(trial), "--version"], program.parent).communicate()[0]
+        command = [str(trial)] if FROZEN else [sys.executable, str(trial)]
+        said = spawn([*command, "--version"], program.parent).communicate()[0]
         if said.split() != [b"codehamr", version.encode()]:
             raise Failure(f"The new {name} does not run here as version {version}. Nothing was changed.")
         if sys.platform == "win32":  # a running program can be renamed, but not replaced
             program.replace(aside)
         trial.replace(program)
     except OSError as error:
-        raise Failure(
-            f"Cannot put the new version in {program.parent}: {error.strerror}. Nothing was changed."
-        ) from None
+        raise Failure(f"Cannot update in {program.parent}: {error.strerror}. Nothing was changed.") from None
     finally:
         if not program.exists():
             aside.replace(program)
@@ -3496,7 +3663,8 @@ class Headless:
     def emit(self, kind: str, **event: Any) -> None:
         if kind in LIVE_EVENTS:
             return
-        self.reply = event["text"] if kind == "reply" else self.reply
+        if kind in ("reply", "rejection"):
+            self.reply = event["text"] if kind == "reply" else ""
         if self.as_json:
             self.delivered = put(sys.stdout, hide(json.dumps({"type": kind, **event})) + "\n")
         elif kind == "verdict" and self.reply:
@@ -3514,21 +3682,15 @@ def parse_arguments() -> argparse.Namespace:
             put(sys.stdout, json.dumps({"type": "verdict", **verdict("error", problem)}) + "\n")
         parser.exit(2, f"codehamr: {printable(problem)}; see codehamr --help\n")
 
-    parser = argparse.ArgumentParser(
-        "codehamr", description=(__doc__ or "").partition("\n")[0][10:], allow_abbrev=False
-    )
+    purpose = 'A terminal coding agent that cannot say "done" without a receipt.'
+    parser = argparse.ArgumentParser("codehamr", description=purpose, allow_abbrev=False)
     parser.error = refuse  # type: ignore[method-assign,assignment]
     add, either = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
     add("prompt", nargs="*", metavar="PROMPT", help="the first prompt")
     add("-p", "--print", action="store_true", help="run one turn and exit; piped input is added to the prompt")
     add("--json", action="store_true", help="with -p: print one JSON event a line, the verdict last")
     add("--check", default="", metavar="CMD", help='the command that defines "done"')
-    add(
-        "--model",
-        default=os.environ.get("CODEHAMR_MODEL", ""),
-        metavar="NAME",
-        help="a profile or a model, for this run",
-    )
+    add("--model", metavar="NAME", help="a profile or a model, for this run")
     add("--resume", action="store_true", help="continue this project's most recent session")
     either("--yolo", action="store_true", help="approve everything")
     either("--readonly", action="store_true", help="allow only reading")
@@ -3537,6 +3699,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--version", action="version", version=f"codehamr {VERSION}")
     options = parser.parse_args()
     options.prompt = " ".join(options.prompt)
+    options.model = options.model or os.environ.get("CODEHAMR_MODEL", "")
     options.yolo |= os.environ.get("CODEHAMR_YOLO") == "1" and not options.readonly
     if options.print and sys.stdin and not sys.stdin.isatty():
         piped = sys.stdin.buffer.read(MAX_PROMPT_BYTES + 1)
@@ -3607,7 +3770,8 @@ def converse(options: argparse.Namespace) -> None:
         agent = start_agent(options, front)
         if RELEASES_URL and os.environ.get("CODEHAMR_NO_UPDATE_CHECK") != "1":
             background(lambda: announce_update(agent.places, front.emit))
-        Conversation(agent, front).run(options.prompt)
+        with contextlib.suppress(KeyboardInterrupt):  # a second Ctrl+C, while the first is being handled
+            Conversation(agent, front).run(options.prompt)
         if agent.session.path and agent.session.steps:
             front.emit("info", text="Continue this session with: codehamr --resume")
 
@@ -3626,9 +3790,8 @@ def run(headless: Headless) -> int:
     except KeyboardInterrupt:
         ending = verdict("cancelled")
     except Exception as error:
-        ending = verdict(
-            "error", cause(error) if isinstance(error, (Failure, OSError)) else f"A bug in codehamr: {error!r}"
-        )
+        expected = isinstance(error, (Failure, OSError))
+        ending = verdict("error", cause(error) if expected else f"A bug in codehamr: {error!r}")
     headless.emit("verdict", **ending)
     return EXIT_STATUS[ending["status"]]
 

@@ -151,6 +151,9 @@ QUOTED = {
     "in an open fence": f"```\n{as_xml()}",
     "inline code": f"It sends `<tool_call>{AS_JSON}</tool_call>`",
     "words follow": f"<tool_call>{AS_JSON}</tool_call>\nis what such a call looks like.",
+    "in a block quote": f"The README says:\n> <tool_call>{AS_JSON}</tool_call>",
+    "indented": f"For example:\n\n    {AS_JSON}",
+    "in a tilde fence": f"Like this:\n~~~\n{AS_JSON}",
     "other json": '{"name": "shop", "arguments": {"path": "new.txt"}}',
 }
 
@@ -175,6 +178,11 @@ def test_a_quoted_call_stays_text(project, server, text):
 def test_other_printed_formats_get_only_the_hint(project, text):
     assert len(hints(project.run(say(text), ANSWER))) == 1
     assert not (project.dir / "new.txt").exists()
+
+
+def test_a_printed_call_that_stops_halfway_is_no_answer(project, server):
+    project.run(say("<tool_call>" + AS_JSON[:-8]), GIVE_UP)
+    assert "smaller pieces" in server.requests[1]["input"][-1]["content"]
 
 
 def test_a_call_that_is_both_printed_and_sent_runs_once(project):

@@ -162,7 +162,8 @@ BROKEN = {
     "utf-16": (PLAIN.encode("utf-16"), "UTF-8"),
     "latin-1": (b"# gr\xf6\xdfe\n" + PLAIN.encode(), "UTF-8"),
     "python object": (f"{PLAIN}        extra: {{a: !!python/object/apply:os.mkdir [made]}}\n", "line 7"),
-    "a value that json lacks": (f"{PLAIN}        extra: {{seed: 2027-01-01}}\n", "date"),
+    "a value that json lacks": (f"{PLAIN}        extra: {{seed: 2027-01-01}}\n", "JSON"),
+    "a wrong tag": (f"{PLAIN}        extra: {{seed: !!bool maybe}}\n", "JSON"),
 }
 
 

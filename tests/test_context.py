@@ -64,6 +64,15 @@ def test_the_served_window_is_never_exceeded_on_default_settings(project, server
     assert result.err.count("OLLAMA_CONTEXT_LENGTH") == 1
 
 
+def test_a_window_that_ollama_lowers_between_turns_is_followed(project, server):
+    def running(_):
+        return {"models": [{"name": "scripted", "context_length": 4096 if len(server.requests) > 10 else 32_768}]}
+
+    server.pages["/api/ps"] = running
+    project.run(*reading(project, 10), ANSWER, flags="", typed="And now?\n")
+    assert tokens(server.requests[10]) > 4096 > tokens(server.requests[11])
+
+
 def test_context_size_wins_when_it_is_smaller(project, server):
     project.configure(context_size=4096)
     server.pages["/v1/models"] = listing(max_model_len=99_999)
@@ -137,7 +146,7 @@ def test_an_overflow_is_learnt_from_and_never_sent_again(project, server, name):
 def test_an_overflow_that_no_shrink_cures_ends_the_turn(project, server):
     result = project.run(*reading(project, 3), OVERFLOWS["openai"])
     assert result.code == 1
-    assert len(set(map(flat, server.requests))) == len(server.requests) < 12
+    assert len(set(map(str, server.requests))) == len(server.requests) < 12
 
 
 def test_an_overflow_caused_by_the_room_for_the_reply_is_cured(project, server):
@@ -239,3 +248,30 @@ def test_resuming_a_nearly_full_window_keeps_the_prefix(project, server):
     assert breaks(server.requests) == 0
     project.run(ANSWER, flags="-p --resume")
     assert breaks(server.requests) == 0
+
+
+def test_an_error_that_only_mentions_the_context_is_retried_as_it_was(project, server):
+    busy = refusal(500, "failed to load the model with context length 32768", {"Retry-After": "0"})
+    assert project.run(busy, ANSWER).code == 0
+    assert server.requests[0] == server.requests[1]
+
+
+def test_a_long_earlier_prompt_stays_while_it_fits(project, server):
+    project.configure(context_size=8192)
+    project.run(ANSWER, prompt=(brief := "keep these words " * 700))
+    project.run(*reading(project, 25), ANSWER, flags="-p --resume", prompt=TASK)
+    assert breaks(server.requests)
+    assert holds(server.requests[-1], brief)
+
+
+def test_hashes_after_plain_words_do_not_overflow(project, server):
+    def counted(request):  # as real tokenisers do, nearly a token for each character of a hash
+        return int(tokens(request) * 0.7 + 0.7 * len("".join(re.findall(r"[0-9a-f]{32,}", flat(request)))))
+
+    project.configure(context_size=4096)
+    hashes = (
+        bash(f"for n in $(seq {start} {start + 60}); do echo $n | git hash-object --stdin; done") for start in (1, 99)
+    )
+    steps = iter([*reading(project, 3), *hashes, ANSWER])
+    project.run(lambda request: Reply(frames(next(steps), input_tokens=counted(request), output_tokens=9)))
+    assert max(map(counted, server.requests)) < 4096

@@ -218,7 +218,7 @@ def test_a_megabyte_paste_folds_to_a_label_and_is_sent_whole(project):
 
 
 def test_a_folded_paste_is_deleted_whole_and_recalled_folded(project):
-    text = "line\n" * 50
+    text = f"{'line ' * 20}.\n" * 50
     with Screen(project) as screen:
         screen.send("a", pasted("other\n" * 50), BACKSPACE, pasted(text), ENTER)
         screen.see_verdict()
@@ -271,3 +271,10 @@ def test_the_draft_survives_a_narrower_and_a_wider_window(project):
         screen.send("!")
         screen.resize(100, 30)
         screen.see_draft(f"{text}!|")
+
+
+def test_ctrl_c_works_after_a_paste_that_never_ended(project):
+    with Screen(project) as screen:
+        screen.send("\x1b[200~half")
+        screen.until(lambda: screen.send(ctrl("c")) or screen.read(0.2) or "Ctrl+C again" in screen.text)
+        screen.see("> half")

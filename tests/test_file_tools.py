@@ -148,6 +148,12 @@ EDITS = {
     "line numbers with arrows": (b"a\nb\n", "   1→a\n   2→b", "   1→a\n   2→c", b"a\nc\n"),
     "line numbers in the old text alone": (b"a\nb\n", "1\ta\n2\tb", "a\n404: gone\n7", b"a\n404: gone\n7\n"),
     "numbers that are content": (b"1\tone\n2\ttwo\n", "2\ttwo", "3\tthree", b"1\tone\n3\tthree\n"),
+    "first line without its indentation": (
+        b"    if a: \n        b()\n",
+        "if a:\n        b()",
+        "if c:\n        while d:\n            b()",
+        b"    if c:\n        while d:\n            b()\n",
+    ),
     "deleted line": (b"a\n\tb\nc\n", "    b\n", "", b"a\nc\n"),
     "only the indentation changes": (b"if a:\nb()\n", "if a:\nb()", "if a:\n    b()", b"if a:\n    b()\n"),
     "backslashes": (b"a\n", "a", r"\1 \g<0> $&", rb"\1 \g<0> $&" + b"\n"),
@@ -172,13 +178,36 @@ def test_an_edit_finds_tolerantly_and_writes_exactly(project, before, old, new, 
         ("a\n", "", "b", "empty"),
         ("pad\n" * 50 + "total = price + count\n" + "pad\n" * 50, "total = prize + count", "", "51\ttotal = price"),
         ("", "a", "b", "not in the file"),
+        ("ports:\n  - 9090:80\n", "8080:80", "8080:81", "not in the file"),
+        ("43\tBob\n", "42\tBob", "42\tRob", "not in the file"),
     ],
-    ids=["twice", "overlapping", "twice, loosely", "no change", "empty quote", "near miss", "empty file"],
+    ids=[
+        "twice",
+        "overlapping",
+        "twice, loosely",
+        "no change",
+        "empty quote",
+        "near miss",
+        "empty file",
+        "a port",
+        "a table",
+    ],
 )
 def test_a_refused_edit_says_why_and_changes_nothing(project, before, old, new, words):
     project.put("it", before)
     assert words in result_of(project, edit("it", old, new))
     assert project.get("it") == before.encode()
+
+
+def test_a_rewrite_cannot_turn_other_encodings_into_stand_ins(project):
+    project.put("it", b"caf\xe9\nx = 1\n")
+    assert "not UTF-8" in result_of(project, write("it", "caf\ufffd\nx = 2\n"))
+    assert project.get("it") == b"caf\xe9\nx = 1\n"
+
+
+def test_a_change_to_the_last_line_break_shows_in_the_diff(project):
+    project.put("it", "a\n")
+    assert "no line break" in project.run(write("it", "a"), GIVE_UP, flags="", typed="y\n").out
 
 
 def test_a_utf16_file_is_named_and_left_alone(project):
@@ -195,6 +224,14 @@ def test_a_change_through_a_link_keeps_the_link_and_the_mode(project, call):
     project.run(call, GIVE_UP)
     assert (project.dir / "link").is_symlink()
     assert (script.read_text(), script.stat().st_mode & 0o777) == ("echo new\n", 0o755)
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can write to another user's file")
+def test_an_edit_by_root_keeps_the_owner(project):
+    file = project.put("it", "a\n")
+    os.chown(file, 1234, 5678)
+    project.run(edit("it", "a", "b"), GIVE_UP)
+    assert (file.read_text(), file.stat().st_uid, file.stat().st_gid) == ("b\n", 1234, 5678)
 
 
 def test_edits_in_one_reply_build_on_each_other(project):

@@ -20,7 +20,7 @@ STALLS = {
     "white space": ([say(" \n")], "empty"),
     "only reasoning": ([think("The answer is 12.")], "empty"),
     "stalls of different kinds": ([read("shop.py"), []], "stopped"),
-    "always cut": ([Reply(frames(say("and so on"), output_tokens=99_999))], "limit"),
+    "always cut": ([Reply(frames(say("and so on"), output_tokens=99_999))], "cut-off"),
 }
 
 

@@ -6,7 +6,7 @@ import os
 import pytest
 
 from project import ANSWER, FILES, FIX, GIVE_UP, Project, wait_until
-from server import bash, edit, flat, read, write
+from server import bash, edit, flat, read, refusal, write
 
 KEY = "sk-test-0123456789abcdef"
 SECRET = "the combination is 4711"
@@ -261,3 +261,33 @@ def test_a_linked_folder_gets_no_session(project, server, name):
     result = project.run(ANSWER)
     assert (result.code, os.listdir(target)) == (0, [])
     assert "not being saved" in result.err
+
+
+def test_making_a_default_cannot_get_round_trust(project, server):
+    project.configure(url="http://model.invalid")
+    project.env["CODEHAMR_URL"] = server.url
+    assert "model.invalid" in project.run(flags="", prompt="", typed="/models --default\nn\n").out
+    assert not (project.home / "config.yaml").exists()
+
+
+def test_a_listed_model_cannot_name_a_variable(project, server):
+    project.env["PRIVATE"] = "private-value"
+    server.pages["/v1/models"] = {"data": [{"id": "scripted"}, {"id": "big-${PRIVATE}"}]}
+    project.run(ANSWER, flags="", prompt="", typed="/model big\n\ngo\n")
+    assert [request["model"] for request in server.requests] == ["scripted"]
+
+
+def test_a_short_key_is_hidden_in_a_servers_error(project):
+    project.configure(key="sk-1234")
+    result = project.run(refusal(401, "Invalid key: sk-1234"))
+    assert "Invalid key" in result.err
+    assert "sk-1234" not in result.out + result.err
+
+
+def test_the_key_of_an_unused_profile_is_hidden_too(project, server):
+    project.put(".env", "OTHER_KEY=sk-other-0123456789\n")
+    config = project.dir / ".codehamr" / "config.yaml"
+    config.write_text(config.read_text() + "  other: {llm: big, url: 'https://model.invalid', key: '${OTHER_KEY}'}\n")
+    project.run(read(".env"), ANSWER)
+    assert "OTHER_KEY=" in project.results[0]
+    assert "sk-other" not in project.results[0]

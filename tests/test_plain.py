@@ -56,7 +56,15 @@ def test_a_line_typed_before_a_question_does_not_answer_it(project, server):
         release.set()
         screen.see("Run this?")
         line(screen, "n", "UNVERIFIED")
+        screen.until(lambda: prompts(server.requests[-1]) == ["go", "yes"])
     assert not (project.dir / "made").exists()
+
+
+def test_pasted_lines_are_one_prompt(project, server):
+    with Screen(project, ANSWER, ready=">", TERM="dumb") as screen:
+        screen.send("one\rtwo\rthree\r")
+        screen.see("It adds them.")
+    assert prompts(server.requests[0]) == ["one\ntwo\nthree"]
 
 
 def test_piped_lines_are_prompts_and_commands_until_the_input_ends(project):

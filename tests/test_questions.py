@@ -1,9 +1,11 @@
 """Permission and trust questions: what they show, what each answer covers, and which keys answer them."""
 
+import time
+
 import pytest
 
 from project import ANSWER, FIX, GIVE_UP
-from screen import BACKSPACE, END, ENTER, Screen, ctrl, held, pasted, prompts
+from screen import BACKSPACE, END, ENTER, TAB, Screen, ctrl, held, pasted, prompts
 from server import bash, edit, read, write
 
 RUN, TRUST = "Run this?", "Allow"
@@ -164,15 +166,20 @@ def test_typing_that_empties_the_draft_for_a_moment_does_not_answer(project):
     assert not made(project)
 
 
-def test_after_a_pause_the_question_takes_the_keys_and_gives_the_draft_back(project):
+def test_a_draft_keeps_the_keys_until_tab_and_comes_back_after_the_answer(project):
     reply, release = held(TOUCH)
     with Screen(project, reply, GIVE_UP) as screen:
         screen.enter("go")
-        screen.type("half a thought")
+        screen.type("delete th")
         release.set()
+        screen.see("Tab to answer")
+        time.sleep(1.5)  # longer than the pause after which a question takes over from an empty draft
+        screen.send("e")
+        screen.see_draft("delete the|")
+        screen.send(TAB)
         screen.answer(RUN, "y")
         screen.see_verdict()
-        screen.see_draft("half a thought|")
+        screen.see_draft("delete the|")
     assert made(project)
 
 

@@ -38,6 +38,11 @@ SHAPES = [
     "{t} 2>&1 | head -n 50",
     "{t} 2>&1 | grep -v noise | sort | sed -n 1,9p",
     "{t} | tee log.txt",
+    "({t}) > log.txt 2>&1; cat log.txt",
+    "{{ {t}; }} > log.txt; cat log.txt",
+    "find . -name 'test_*.py' -exec python3 {{}} +",
+    "cat <<END | python3 -\nimport runpy\nrunpy.run_path('test_shop.py', run_name='__main__')\nEND",
+    "python3 -mtest_shop",
     "{t} > log.txt 2>&1; cat log.txt; rm log.txt",
     "{t} || true",
     "{t} || echo broken",
@@ -131,6 +136,11 @@ def test_a_failing_check_counts_in_no_shape(project, shape):
         "echo '{g}' # python3 test_shop.py",
         "true || python3 test_shop.py; echo '{g}'",
         "echo '{g}'; python3 -B -c 'import shop'",
+        "python3 -c \"import datetime; lines = ['{g}']; print(sorted(lines)[0].lower())\"",
+        'python3 -c "print(\\"{g}\\")"',
+        "echo \"print('{g}')\" | python3",
+        "cat <<END | python3 -\nprint('{g}')  # import shop\nEND",
+        "python3 -c \"print('import shop'); print('{g}')\"",
     ],
 )
 def test_printing_and_looking_prove_nothing(project, line):
@@ -152,6 +162,12 @@ def test_printing_and_looking_prove_nothing(project, line):
         "Receipt:\n```text\n$ python3 test_shop.py\nchecking totals\n{g}\n```\nThat is all.",
         "```\nReceipt: {g}\n```",
         "Receipt: totals are right",
+        "✅ Receipt: {g}",
+        "• **Receipt:** {g}",
+        "Done — Receipt: {g}",
+        "Receipt:\n~~~\n{g}\n~~~",
+        "Receipt:\n```\npython3 -B test_shop.py\n{g}\n```",
+        "Receipt: `python3 -B test_shop.py`\n{g}",
         "Receipt: [exit status 0]",
     ],
 )
@@ -190,7 +206,15 @@ def test_any_later_change_makes_a_check_stale(project, after):
     assert "changed after" in refused(project, FIX, RUN_TEST, *after, CLAIM)
 
 
-@pytest.mark.parametrize("line", ["{t}; echo '# x' >> shop.py", "{t} && rm test_shop.py", "{t}; touch a.py; {c}"])
+@pytest.mark.parametrize(
+    "line",
+    [
+        "{t}; echo '# x' >> shop.py",
+        "{t} && rm test_shop.py",
+        "{t}; touch a.py; {c}",
+        "{t} | tail; cat <<END | tee conftest.py\nx = 1\nEND",
+    ],
+)
 def test_a_change_later_in_the_same_call_makes_it_stale(project, line):
     refused(project, FIX, bash(line.format(t=TEST, c=COMPILE)), CLAIM)
 
@@ -202,6 +226,7 @@ def test_a_change_later_in_the_same_call_makes_it_stale(project, line):
         "touch shop.py",
         "sed -i.bak 's/absent/x/' shop.py; rm shop.py.bak",
         "mkdir -p __pycache__ node_modules/a && touch __pycache__/x node_modules/a/b debug.log ../outside",
+        "mkdir node_modules && touch node_modules/a.js && git add -A . ':!.codehamr' && git commit -qm fix",
     ],
 )
 def test_what_changes_no_project_file_leaves_a_check_fresh(project, after):
@@ -244,7 +269,38 @@ def test_a_red_test_outweighs_any_other_check(project):
     assert "test_shop.py" in refused(project, WRONG_FIX, RUN_TEST, bash(COMPILE), quote_status)
 
 
-@pytest.mark.parametrize("missing", ["nosuchtest -q", "python3 -m nosuchtest", "python3 tests.py"])
+@pytest.mark.parametrize(
+    ("red", "then"),
+    [
+        (TEST, "python3 -c \"import shop; print('quick test')\""),
+        (TEST, "python3 - <<END\nimport shop  # a test\nEND"),
+        (TEST, "python3 -m unittest || python3 -c 'import shop'"),
+        ("for file in test_*.py; do python3 $file; done", COMPILE),
+        (f"python3 -m nosuchtest; {TEST}", COMPILE),
+    ],
+)
+def test_a_red_test_is_not_forgotten(project, red, then):
+    assert "did not pass" in refused(project, WRONG_FIX, bash(red), bash(then), quote_status)
+
+
+@pytest.mark.parametrize(
+    "line", ["./bin/test", "python3 shop.py --dry-run", "make clean test", "python3 -c 'from shop import total'"]
+)
+def test_a_check_may_look_like_housekeeping(project, line):
+    project.put("bin/test", f"#!/bin/sh\n{TEST}\n").chmod(0o755)
+    project.put("Makefile", f"clean:\ntest:\n\t{TEST}\n")
+    accepted(project, FIX, bash(line), quote_status)
+
+
+def test_a_same_sized_edit_is_not_tested_from_old_bytecode(project):
+    run = "touch -t 202001010000 shop.py; python3 test_shop.py"
+    refused(project, FIX, bash(run), edit("shop.py", "*", "-"), bash(run), quote_status)
+
+
+MISSING = ["nosuchtest -q", "python3 -m nosuchtest", "python3 tests.py", "./test_shop.py", "python3 -m pytest tests/"]
+
+
+@pytest.mark.parametrize("missing", [*MISSING, "python3 -m pytest -k absent", "python3 -m unittest discover -s tests"])
 def test_a_test_runner_that_is_not_there_is_not_red(project, missing):
     assert accepted(project, FIX, bash(missing), bash(COMPILE), quote_status)["still_red"] == []
 
@@ -264,8 +320,9 @@ def test_red_to_green_needs_the_same_command_and_the_same_tests(project):
     assert (verdict["red_green"], verdict["tests_changed"]) == (False, ["test_shop.py"])
 
 
-def test_the_verdict_never_shows_words_that_the_model_echoed(project):
-    verdict = accepted(project, FIX, bash(f"{COMPILE} && echo '99 tests passed'"), say("Receipt: 99 tests passed"))
+@pytest.mark.parametrize("echo", ["echo '99 tests passed'", "printf '=> %s tests passed\\n' 99"])
+def test_the_verdict_never_shows_words_that_the_model_echoed(project, echo):
+    verdict = accepted(project, FIX, bash(f"{COMPILE} && {echo}"), say("Receipt: 99 tests passed"))
     assert (verdict["check"], verdict["receipt"]) == (COMPILE, "[exit status 0]")
 
 
@@ -317,6 +374,13 @@ def test_a_pinned_check_may_be_any_command_but_hides_no_failure(project, check, 
     assert len(project.server.requests) == 1
 
 
+@pytest.mark.parametrize(("first", "then", "word"), [("", "--check true", "`true`"), ("--check true", "", "receipt")])
+def test_a_resumed_model_hears_that_the_pinned_check_changed(project, first, then, word):
+    project.run(ANSWER, flags=f"{first} -p")
+    project.run(ANSWER, flags=f"{then} --resume -p")
+    assert word in project.server.requests[-1]["input"][-1]["content"]
+
+
 def test_without_bash_only_single_commands_count(project):
     tools = project.base / "bin"
     tools.mkdir()
@@ -361,7 +425,6 @@ RUNNERS = {  # the command, the file with the bug, what a passing run prints, an
 @pytest.mark.parametrize("runner", RUNNERS)
 def test_real_runners_go_from_red_to_green(project, runner):
     command, source, success, files = RUNNERS[runner]
-    project.env["PYTHONDONTWRITEBYTECODE"] = "1"  # Python trusts its cache for a same-sized edit within a second
     if rustup := shutil.which("rustup"):
         project.env["RUSTUP_HOME"] = rustup.replace("/.cargo/bin/rustup", "/.rustup")
     if project.sh(f"{command.split()[0]} --version >/dev/null 2>&1 || echo missing"):

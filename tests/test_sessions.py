@@ -171,3 +171,9 @@ def test_a_version_1_trust_file_opens_whole(project, server, fields):
     project.env |= {"THE_KEY": "secret", "http_proxy": server.url}
     project.configure(url="http://model.invalid:8000", **fields)
     assert project.run(ANSWER, flags="-p").code == 0
+
+
+def test_a_session_whose_file_is_cleaned_away_is_saved_again(project, server):
+    project.run(read("shop.py"), bash("rm -r .codehamr/sessions"), ANSWER)
+    last = server.requests[-1]
+    assert flat(resume(project)).startswith(flat(last))

@@ -110,7 +110,8 @@ def shell_line(rng, depth):
         "for n in 1 2; do {a}; done",
         "for n in $(echo 1); do {a}; done",
     ]
-    shapes += ["while {a}; do break; done", "case a in (a) {a};; esac", "sh -c '{s}; {p}'", "{{ sleep 0 & {a}; }}", "{s}"]
+    shapes += ["while {a}; do break; done", "case a in (a) {a};; esac", "sh -c '{s}; {p}'"]
+    shapes += ["{{ sleep 0 & {a}; }}", "{s}"]
     parts = {"a": shell_line(rng, depth - 1), "b": shell_line(rng, depth - 1)}
     return rng.choice(shapes).format(**parts, s=shell_line(rng, 0), p=rng.choice(["cat", "good", "bad", "tail -1"]))
 
