@@ -31,7 +31,7 @@ FORMS = ["codehamr.py", "codehamr.pyz", pytest.param(BINARY, marks=needs_binary)
 
 def copy_project(folder, version=CURRENT):
     folder.mkdir()
-    for name in ("build.py", "pyproject.toml", "LICENSE", "install.sh", "install.cmd"):
+    for name in ("build.py", "pyproject.toml", "README.md", "LICENSE", "install.sh", "install.cmd"):
         shutil.copy(ROOT / name, folder)
     source = re.sub(rb'(?m)^VERSION = ".*?"', f'VERSION = "{version}"'.encode(), (ROOT / "codehamr.py").read_bytes())
     (folder / "codehamr.py").write_bytes(source)

@@ -79,7 +79,7 @@ def form(name, scratch):
     if name == "binary":
         return Codehamr(name, [copy])
     if name == "entry":
-        for needed in ("pyproject.toml", "LICENSE"):
+        for needed in ("pyproject.toml", "README.md", "LICENSE"):
             shutil.copy(ROOT / needed, folder)
         (folder / "README.md").touch()  # the build needs one, for the package's description
         venv(scratch / "venv", folder)
