@@ -1313,12 +1313,23 @@ EMPTY_FILE = 0  # its digest
 DIGESTS_PER_LOOK = 2000  # so many files are compared by content, the rest by size and time
 
 
-def git(folder: Path, *arguments: str) -> bytes | None:
-    """None if git is missing or says no. A repository's own settings cannot make it run anything."""
-    with contextlib.suppress(OSError), spawn(["git", "-c", "core.fsmonitor=", *arguments], folder) as process:
+def git(folder: Path, *arguments: str) -> Callable[[], list[str] | None]:
+    """Starts git, and returns the means to wait for the names it prints: None if it is missing or says no. A
+    repository's own settings cannot make it run anything."""
+    try:
+        process = spawn(["git", "-c", "core.fsmonitor=", *arguments], folder)
+    except OSError:
+        return lambda: None
+
+    def names() -> list[str] | None:
         output = process.communicate()[0]
-        return None if process.returncode else output
-    return None
+        return None if process.returncode else os.fsdecode(output).split("\0")[:-1]
+
+    return names
+
+
+def is_ignored(folder: Path, name: str) -> bool:
+    return git(folder, "check-ignore", "-q", "--", name)() is not None
 
 
 def in_cache(name: str) -> bool:
@@ -1341,6 +1352,33 @@ def walk(folder: Path) -> Iterator[str]:
                 pending.append(f"{prefix}{entry.name}/")
 
 
+def files_under(folder: Path) -> Iterator[str]:
+    if not os.path.exists(folder / ".git"):
+        yield from walk(folder)
+        return
+    excludes = [f"--exclude={name}" for name in CACHES]
+    untracked = git(folder, "ls-files", "-oz", "--exclude-standard", *excludes)  # slow, so it runs meanwhile
+    tracked = git(folder, "ls-files", "-cz")()
+    yield from walk(folder) if tracked is None else tracked
+    yield from untracked() or []
+
+
+def stamps_of(folder: Path, names: Iterable[str]) -> dict[str, int]:
+    """For each file, a number that any write changes."""
+    stamps, base = {}, os.path.join(folder, "")
+    for name in names:
+        try:
+            info = os.lstat(base + name)
+        except OSError:
+            continue
+        if not stat.S_ISDIR(info.st_mode):
+            stamps[name] = hash((info.st_ctime_ns, info.st_mtime_ns, info.st_size, info.st_ino))
+        elif os.path.exists(f"{base}{name}/.git"):  # a submodule
+            inner = stamps_of(folder / name, files_under(folder / name))
+            stamps |= {f"{name.rstrip('/')}/{file}": stamp for file, stamp in inner.items()}
+    return stamps
+
+
 class Watcher:
     """Each `look` charges what changed since the last one to an actor: "user", "tool" or "check"."""
 
@@ -1350,6 +1388,7 @@ class Watcher:
         self.digests: dict[str, int] = {}
         self.young: set[str] = set()  # so new that another write could leave the stamp as it is
         self.byproducts: set[str] = set()  # files that a check created
+        self.has_looked = False
         self.begin_turn()
 
     def begin_turn(self) -> None:
@@ -1359,78 +1398,64 @@ class Watcher:
     @functools.cached_property
     def root(self) -> Path:
         root, project = self.places.root, self.places.project
-        return root if root == project or git(project, "check-ignore", "-q", ".") is None else project
+        return project if root != project and is_ignored(project, ".") else root
 
     def name_of(self, file: Path) -> str | None:
         """None unless this is a project file, or would be one."""
         if not file.is_relative_to(self.root):
             return None
         name = file.relative_to(self.root).as_posix()
-        if name not in self.stamps and git(self.root, "check-ignore", "-q", "--", name) is not None:
-            return None
-        cached = in_cache(name) and name not in self.stamps
-        return None if cached and not git(self.root, "ls-files", "--", name) else name
-
-    def names(self, folder: Path) -> Iterable[str]:
-        excludes = [f"--exclude={name}" for name in CACHES]
-        listed = None
-        if os.path.exists(folder / ".git"):
-            listed = git(folder, "ls-files", "-coz", "--exclude-standard", *excludes)
-        return walk(folder) if listed is None else os.fsdecode(listed).split("\0")[:-1]
-
-    def scan(self, names: Iterable[str], prefix: str = "") -> dict[str, int]:
-        stamps, base = {}, os.path.join(self.root, prefix)
-        for name in names:
-            try:
-                info = os.lstat(base + name)
-            except OSError:
-                continue
-            if not stat.S_ISDIR(info.st_mode):
-                stamps[prefix + name] = (info.st_ctime_ns << 64) + info.st_mtime_ns * 31 + info.st_size + info.st_ino
-            elif os.path.exists(f"{base}{name}/.git"):  # a submodule
-                stamps |= self.scan(self.names(Path(base + name)), f"{prefix}{name.rstrip('/')}/")
-        return stamps
+        if name in self.stamps:
+            return name
+        untracked_cache = in_cache(name) and not git(self.root, "ls-files", "-z", "--", name)()
+        return None if untracked_cache or is_ignored(self.root, name) else name
 
     def digest(self, name: str, stamp: int) -> int:
         with contextlib.suppress(OSError):
             info = os.lstat(path := os.path.join(self.root, name))
             if stat.S_ISREG(info.st_mode) and info.st_size <= MIB:
+                if info.st_mtime > time.time() - 2:
+                    self.young.add(name)
                 with open(path, "rb") as file:
                     return hash((file.read(), info.st_mode)) if info.st_size else EMPTY_FILE
         return stamp
 
-    def look(self, actor: str, only: str | None = None) -> None:
-        old, recent = self.stamps, (time.time_ns() - 2 * 10**9) << 64
-        new = self.scan([only] if only else self.names(self.root))
+    def look(self, actor: str) -> None:
+        new = stamps_of(self.root, files_under(self.root))
+        if not self.has_looked:  # in a large project, most files are only ever known by their stamps
+            rest = dict(itertools.islice(new.items(), DIGESTS_PER_LOOK, None))
+            self.stamps, self.digests, self.has_looked = rest | self.stamps, rest | self.digests, True
+        old, young, self.young = self.stamps, self.young, set()
         suspects = [name for name, stamp in new.items() if old.get(name) != stamp]
-        suspects += [name for name in ([only] if only else self.young) if name in new and old.get(name) == new[name]]
-        self.young -= {only} if only else set(self.young)
         for count, name in enumerate(suspects):
-            if count < DIGESTS_PER_LOOK:
-                self.settle(actor, name, self.digest(name, new[name]))
-                self.young.update([name] if new[name] > recent else [])
-            elif old.get(name) != new[name]:
-                self.settle(actor, name, new[name])
-        for name in [name for name in ([only] if only else old) if name not in new]:
+            self.settle(actor, name, self.digest(name, new[name]) if count < DIGESTS_PER_LOOK else new[name])
+        for name in (young & new.keys()).difference(suspects):
+            self.settle(actor, name, self.digest(name, new[name]))
+        for name in old.keys() - new.keys():
             self.settle(actor, name, None)
-        self.stamps = old | new if only else new
+        self.stamps = new
+
+    def look_at(self, actor: str, name: str) -> None:
+        self.stamps.pop(name, None)
+        self.stamps.update(stamps_of(self.root, [name]))
+        self.settle(actor, name, self.digest(name, self.stamps[name]) if name in self.stamps else None)
 
     @contextlib.contextmanager
     def writing(self, name: str | None) -> Iterator[None]:
         if name:
-            self.look("user", name)
+            self.look_at("user", name)
         try:
             yield
         finally:
             if name:
-                self.look("tool", name)
+                self.look_at("tool", name)
 
     def settle(self, actor: str, name: str, digest: int | None) -> None:
         before = self.digests.get(name)
         if digest == before:
             return
         if digest is None:
-            del self.digests[name], self.stamps[name]
+            del self.digests[name]
         else:
             self.digests[name] = digest
         fresh = self.original.get(name, before) is None and before in (None, EMPTY_FILE)  # as `(check) > log` leaves it
@@ -2119,6 +2144,7 @@ class Step:
 
     def __init__(self, author: str, items: list[Json]) -> None:
         self.author, self.items = author, list[Json]()
+        self.unanswered: list[str] = []  # the ids of calls that have no result yet
         for item in items:
             self.add(item)
 
@@ -2129,12 +2155,12 @@ class Step:
     def add(self, item: Json) -> None:
         if not all(isinstance(item[key], str) for key in ITEM_TEXTS[item["type"]]):
             raise TypeError("a damaged item")
+        if item["type"] == "function_call":
+            self.unanswered.append(item["call_id"])
+        elif item["type"] == "function_call_output":
+            self.unanswered.remove(item["call_id"])
         self.items.append(item)
         self.__dict__.pop("weight", None)
-
-    def unanswered(self) -> list[str]:
-        answered = {item["call_id"] for item in self.items if "output" in item}
-        return [item["call_id"] for item in self.items if "arguments" in item and item["call_id"] not in answered]
 
     def stubbed(self, longest: int = 120) -> Step:
         """Long texts give way to their ends, where the results are. Doing it twice changes nothing more."""
@@ -2190,7 +2216,7 @@ class Session:
             self.steps = [Step(step["author"], step["items"]) for step in record["steps"]]
         elif kind == "step":
             self.steps.append(Step(record["author"], record["items"]))
-        elif kind == "item" and record["item"]["call_id"] in self.steps[-1].unanswered():
+        elif kind == "item":
             self.steps[-1].add(record["item"])
         elif kind == "usage":
             self.totals = {key: total + record[key] for key, total in self.totals.items()}
@@ -2226,7 +2252,7 @@ class Session:
         if pick(int, head, "format") != SESSION_FORMAT:
             raise Failure(f"{latest} is damaged or was written by a newer codehamr. Update, or move the file away.")
         for record in itertools.chain([head], records):
-            with contextlib.suppress(LookupError, TypeError, AttributeError):
+            with contextlib.suppress(LookupError, TypeError, ValueError, AttributeError):  # a damaged record
                 self.apply(record)
         self.steps = list(itertools.dropwhile(lambda step: step.author != "user", self.steps))
         self.call_ids = {item["call_id"] for step in self.steps for item in step.items if "call_id" in item}
@@ -2235,9 +2261,10 @@ class Session:
         """The request's input. Every call gets a result, and reasoning goes back only to its own author."""
         items = []
         for step in self.steps:
-            own = [item for item in step.items if item["type"] != "reasoning" or step.author == identity]
-            lost = [result_item(call_id, INTERRUPTED) for call_id in step.unanswered()]
-            items += own + lost
+            own = step.author == identity
+            items += step.items if own else [item for item in step.items if item["type"] != "reasoning"]
+            for call_id in step.unanswered:
+                items.append(result_item(call_id, INTERRUPTED))
         return items
 
 

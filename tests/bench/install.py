@@ -81,7 +81,6 @@ def form(name, scratch):
     if name == "entry":
         for needed in ("pyproject.toml", "README.md", "LICENSE"):
             shutil.copy(ROOT / needed, folder)
-        (folder / "README.md").touch()  # the build needs one, for the package's description
         venv(scratch / "venv", folder)
         return Codehamr(name, [str(scratch / "venv/bin/codehamr")])
     python = cached(f"python-{sys.version.split()[0]}", venv, "PyYAML") / "bin/python"
