@@ -1951,7 +1951,7 @@ NOT_FOUND = r"""(?mx) :\ No\ module\ named\ [\w.]+$ | :\ can't\ open\ file | no\
     | Start\ directory\ is\ not | Missing\ script: | no\ test\ specified | ENOENT.*package\.json | requireStack:\ \[\]
     | ^Could\ not\ find\ ' | could\ not\ find\ `Cargo | No\ rule\ to\ make\ target\ .(test|check)"""
 CUT_OFF = 141  # the status of a command that wrote to a closed pipe
-LABEL = r"(?im)(?:^(?:[^\w\n]|_)*|(?<=[.!\u2010-\u2bff\ufe0f]) +[*_`]*){}[*_`]*[ \t]*:(?:[*_]+(?=\s)|\*\*)?"
+LABEL = r"(?im)(?:^(?:[^\w\n]|_)*|(?<=[.!:\u2010-\u2bff\ufe0f]) +[*_`]*){}[*_`]*[ \t]*:(?:[*_]+(?=\s)|\*\*)?"
 FENCE = r"(?s)(```|~~~)(?:[\w-]*\n)?(.*?)(?:\1|$)"
 
 
@@ -2592,6 +2592,8 @@ class Agent:
         name = None if tool == "read_file" else self.watcher.name_of(file)
         self.ledger.tried_writing |= bool(name)
         if tool != "write_file" and not file.is_relative_to(project):  # a missed edit shows lines too
+            if not os.path.lexists(file):  # small models invent absolute paths, which are not worth a question
+                raise Failure(f"There is no {file}. Give a path relative to the project, such as {file.name}.")
             self.gate.require("Read this, outside the project")
         if tool == "read_file":
             return read_file(file, self.room, **arguments)

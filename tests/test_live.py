@@ -48,7 +48,7 @@ def test_a_real_provider_activates_calls_a_tool_and_streams_the_answer(tmp_path,
     agent.client.probe()
     assert not agent.client.lacks_model
 
-    verdict = agent.turn("Use read_file to read notes.txt, then tell me the secret word.")
+    verdict = agent.turn('Read the file "./notes.txt"')
     kinds = [kind for kind, _ in front.events]
     assert verdict["status"] != "error", verdict["reason"]
     assert ("call", {"tool": "read_file", "text": "notes.txt"}) in front.events

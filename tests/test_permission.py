@@ -291,3 +291,9 @@ def test_the_key_of_an_unused_profile_is_hidden_too(project, server):
     project.run(read(".env"), ANSWER)
     assert "OTHER_KEY=" in project.results[0]
     assert "sk-other" not in project.results[0]
+
+
+def test_an_invented_path_gets_a_hint_and_no_question(project):
+    result = project.run(read(str(project.base / "user" / "shop.py")), ANSWER, flags="--json -p")
+    assert result.verdict["status"] == "unchanged"
+    assert "relative" in project.results[0]

@@ -339,6 +339,11 @@ def test_giving_up_wins_over_a_receipt(project):
     assert result.code == 3 and "the UI is untested" in result.verdict["reason"] and len(project.server.requests) == 3
 
 
+def test_giving_up_in_place_of_the_quote_works_at_once(project):
+    result = project.run(FIX, say("Receipt: Unverified: there are no tests"))
+    assert "there are no tests" in result.verdict["reason"] and len(project.server.requests) == 2
+
+
 def test_a_receipt_from_an_earlier_turn_is_void(project):
     accepted(project, FIX, RUN_TEST, CLAIM)
     project.server.requests.clear()
