@@ -2295,7 +2295,9 @@ def shrunk(steps: list[Step], budget: float) -> list[Step]:
     stubs = [step for step in kept[:-1] if step.author != "user"]
     prompts = [step for step in kept[:-1] if step.author == "user" and step is not prompt]
     excess = weight_of(kept) - budget * 0.8
-    if weight_of(stubs) > budget / 3:  # dropping any costs the whole cache, so many go at once
+    if excess > weight_of(stubs):  # dropping any step costs the whole cache, so many go at once
+        excess = weight_of(kept) - budget / 2
+    elif weight_of(stubs) > budget / 3:
         excess = max(excess, weight_of(stubs) - budget / 6)
     kept = without_oldest(kept, stubs + prompts, excess)
     return list(itertools.dropwhile(lambda step: step.author != "user", kept))

@@ -275,3 +275,9 @@ def test_hashes_after_plain_words_do_not_overflow(project, server):
     steps = iter([*reading(project, 3), *hashes, ANSWER])
     project.run(lambda request: Reply(frames(next(steps), input_tokens=counted(request), output_tokens=9)))
     assert max(map(counted, server.requests)) < 4096
+
+
+def test_a_long_talk_is_shrunk_rarely_too(project, server):
+    project.configure(context_size=16_384)
+    project.run(ANSWER, flags="", prompt="", typed="".join(f"{number} {'word ' * 400}\n" for number in range(80)))
+    assert 1 <= breaks(server.requests) <= 6
