@@ -81,7 +81,8 @@ def prepare(*groups: str) -> None:
 def run(arguments: list[str]) -> None:
     """run the agent in the current directory"""
     prepare()
-    become(PYTHON, SOURCE, *arguments)
+    launch = f"import sys; sys.path[0] = {str(ROOT)!r}; import codehamr; codehamr.main()"  # an import caches bytecode
+    become(PYTHON, "-c", launch, *arguments)
 
 
 def test(arguments: list[str]) -> None:

@@ -6,15 +6,16 @@
 """codehamr: a terminal coding agent for local models that cannot say "done" without a receipt.
 
 A turn runs from a prompt to its verdict. A step is one model request with its tool calls. The project is the directory
-the program was started in. Each section uses only those above it; all that the model can do is in 1 to 13.
+the program was started in. Each section uses only those above it; all that the model can do is in 1 to 15.
 
-     1 Basics                        8 Shell                        15 Keys and editor
-     2 What the model is told        9 Permission                   16 Screen
-     3 Configuration and trust      10 Receipts                     17 Terminal
-     4 Responses client             11 Sessions                     18 Conversation
-     5 Call repair                  12 Context                      19 Updates
-     6 File tools                   13 Agent loop                   20 Main
-     7 Project files                14 Lines and plain mode
+     1 Basics                       9 Kinds of command            17 Keys and editor
+     2 What the model is told      10 Shell                       18 Screen
+     3 Configuration and trust     11 Permission                  19 Terminal
+     4 Network                     12 Receipts                    20 Conversation
+     5 Responses client            13 Sessions                    21 Updates
+     6 Call repair                 14 Context                     22 Main
+     7 File tools                  15 Agent loop
+     8 Project files               16 Lines and plain mode
 
 Hosts contacted, all through `download`:
     the active profile's URL; by default http://localhost:11434
@@ -62,7 +63,7 @@ if TYPE_CHECKING:  # slow imports wait in the functions that need them, so that 
 
     import yaml
 
-# ━━ 1 Basics ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
+# ━━ 1 Basics ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
 # Limits, and the only code that writes a file or starts a process.
 
 VERSION = "0.1.0"
@@ -189,7 +190,7 @@ def spawn(arguments: list[str], folder: Path, **options: Any) -> subprocess.Pope
     return subprocess.Popen(arguments, cwd=folder, env=os.environ | quiet, start_new_session=True, **options)
 
 
-# ━━ 2 What the model is told ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
+# ━━ 2 What the model is told ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
 # Every token here is read at the start of every session. The rest is taught in results and rejections, when needed.
 
 SYSTEM_PROMPT = """\
@@ -229,7 +230,7 @@ def message(role: str, text: str) -> Json:
     return {"type": "message", "role": role, "content": text}
 
 
-# ━━ 3 Configuration and trust ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
+# ━━ 3 Configuration and trust ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
 # Reads and edits config.yaml in both folders. What came with a repository gets no key and no connection unasked.
 
 DEFAULT_WINDOW = 262_144
@@ -550,26 +551,12 @@ def session_instructions(places: Places, check: str, emit: Emit) -> str:
     return "\n".join(parts)
 
 
-# ━━ 4 Responses client ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
-# The only code that opens a connection. A response is returned whole or not at all, so nothing half-sent can run.
+# ━━ 4 Network ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
+# The only code that opens a connection.
 
 CA_BUNDLES = (
     "/etc/ssl/certs/ca-certificates.crt /etc/pki/tls/certs/ca-bundle.crt /etc/ssl/ca-bundle.pem /etc/ssl/cert.pem"
 )
-OVERFLOW = r"""(?ix) exceed\w*.{0,30}(context|max_model_len) | context.(size|length).{0,12}(exceeded|of\ only)
-    | (longer|greater|larger)\ than\ .{0,20}context | maximum\ context\ length | prompt\ is\ too\ long | >=\ n_ctx"""
-NAMED_WINDOW = r"(?:n_ctx\W+|context size \(|length is |length of only |max_model_len\W+|tokens > )(\d{3,9})"
-ENDINGS = ("response.completed", "response.incomplete", "response.done")
-DELTAS = {
-    "response.output_text.delta": "text",
-    "response.content_part.delta": "text",
-    "response.refusal.delta": "text",
-    "response.reasoning.delta": "reasoning",
-    "response.reasoning_text.delta": "reasoning",
-    "response.reasoning_summary_text.delta": "reasoning",
-    "response.function_call_arguments.delta": "arguments",
-}
-RAISE_WINDOW = "Raise it on the server: OLLAMA_CONTEXT_LENGTH=32768 for Ollama, --ctx-size 32768 for llama-server."
 
 
 class ServerError(Failure):
@@ -585,14 +572,8 @@ class ServerError(Failure):
         self.body = json.dumps([error, pick(str, found, "response", "error_type")]) if found else body
 
 
-class Overflow(Failure):
-    def __init__(self, said: str, window: int) -> None:
-        super().__init__(said)
-        self.window = window
-
-
 class Silence(ServerError):
-    pass
+    """The server sent nothing for too long."""
 
 
 @functools.cache
@@ -709,6 +690,33 @@ def fetch(url: str, seconds: float, body: Json | None = None, key: str = "", mos
         if len(data) > most:
             raise ServerError(502, f"it sent more than {most // MIB} MiB")
     return bytes(data)
+
+
+# ━━ 5 Responses client ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
+# Talks to one model. A response is returned whole or not at all, so nothing half-sent can run.
+
+OVERFLOW = r"""(?ix) exceed\w*.{0,30}(context|max_model_len) | context.(size|length).{0,12}(exceeded|of\ only)
+    | (longer|greater|larger)\ than\ .{0,20}context | maximum\ context\ length | prompt\ is\ too\ long | >=\ n_ctx"""
+NAMED_WINDOW = r"(?:n_ctx\W+|context size \(|length is |length of only |max_model_len\W+|tokens > )(\d{3,9})"
+ENDINGS = ("response.completed", "response.incomplete", "response.done")
+DELTAS = {
+    "response.output_text.delta": "text",
+    "response.content_part.delta": "text",
+    "response.refusal.delta": "text",
+    "response.reasoning.delta": "reasoning",
+    "response.reasoning_text.delta": "reasoning",
+    "response.reasoning_summary_text.delta": "reasoning",
+    "response.function_call_arguments.delta": "arguments",
+}
+RAISE_WINDOW = "Raise it on the server: OLLAMA_CONTEXT_LENGTH=32768 for Ollama, --ctx-size 32768 for llama-server."
+
+
+class Overflow(Failure):
+    """The request does not fit. `window` is the size that the server named, or 0."""
+
+    def __init__(self, said: str, window: int) -> None:
+        super().__init__(said)
+        self.window = window
 
 
 def stream_events(pieces: Iterable[bytes]) -> Iterator[Json]:
@@ -962,7 +970,7 @@ class Client:
         return f"The server answered {error.status}: {said}.\n{cure}"
 
 
-# ━━ 5 Call repair ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
+# ━━ 6 Call repair ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
 # Pure. Turns whatever the model sent into calls that fit the schemas, or into a short error for it.
 
 ALIASES = {
@@ -1083,7 +1091,7 @@ def without_repetition(text: str) -> str:
     return text[: shape.find(ending) + len(ending)] if shape.count(ending) > 4 else text
 
 
-# ━━ 6 File tools ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
+# ━━ 7 File tools ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
 # Reads files and works out their new text; the agent writes it once approved. Tolerant in finding, exact in writing.
 
 LOOKALIKES = str.maketrans("‘’“”–—‑\xa0", "''\"\"--- ")
@@ -1301,7 +1309,7 @@ def numbered_diff(before: str, after: str) -> list[str]:
     return rows
 
 
-# ━━ 7 Project files ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
+# ━━ 8 Project files ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
 # Notices which project files changed, and who was acting at the time. It only reads.
 
 CACHES = """.git .codehamr .cache .venv venv .tox .nox __pycache__ .pytest_cache .mypy_cache .ruff_cache .hypothesis
@@ -1475,10 +1483,9 @@ class Watcher:
         return [os.path.relpath(self.root / name, self.places.project).replace(os.sep, "/") for name in names]
 
 
-# ━━ 8 Shell ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
-# Runs an approved command line, and records each simple command in it: its kind, how it ended, what had changed before.
+# ━━ 9 Kinds of command ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
+# Pure. A command is a "look" (it writes nothing), a "change" (it may, and proves nothing) or a "check" (anything else).
 
-# A command is a "look" (it writes nothing), a "change" (it may, and proves nothing) or a "check" (anything else).
 LOOKS = r"""(?x) echo|printf|cat|ls|tree|head|tail|less|more|[ef]?grep|rg|ag|wc|pwd|cd|pushd|popd|true|false|:|test
     |\[\[?|stat|file|du|df|which|whereis|type|hash|whoami|id|uname|hostname|date|printenv|export|unset|set|shopt|local
     |declare|read|readonly|alias|umask|ulimit|exit|return|break|continue|shift|let|sleep|wait|jobs|disown|p?kill|killall
@@ -1510,34 +1517,7 @@ TOKEN = r"""(?P<redirect>\d{0,3}[<>]&[\d-]+)|(?P<file>(?:\d{0,3}|&)[<>]{1,3}[|-]
 TOKEN += r"""(?P<word>(?:[^\s'"\\;&|()<>]|\\.|'[^']*'|"(?:[^"\\]|\\.)*")+)|(?P<operator>&&|[;&|()\n])"""
 NAMES_A_TEST = r"(?i)(?<!la)(?<!con)test|(?<!in)(?<!re)spec(?![it])|check(?!out|sum|point)|\b(jest|mocha|tox|nox)\b"
 REDIRECTS_TO_FILE = r">(?!\s*(&[\d-]|/dev/null))"
-PIPE = r"(?<![|>])\|(?!\|)"
 SUBSTITUTION = r"[$<>]\(|`"
-HEADER = r"(?:for|case|select|eval) "
-ESCAPE_SEQUENCE = r"\x1b(?:\[[0-?]*[ -/]*[@-~]|[\]P^_][^\x07\x1b\n]*(?:\x07|\x1b\\)?|[ -/]*[0-~])"
-BY_THE_USER = "interrupted by the user"
-MAX_REPORTS, MAX_LOOKS = 20_000, 16  # for one call; a long loop must not crawl
-
-# Before each simple command, and when a shell or subshell ends, bash reports on descriptor 198 and waits for a byte on
-# 199. A subshell's name is its parent's plus where it was forked. Once nobody answers, it stops reporting.
-# The empty ERR trap keeps a subshell from replacing itself with its last command, whose status would be lost.
-TRACER = r"""
-__shell=top __depth=0 __count=0;
-__report() {
-    [[ ${__off-} ]] && return 0;
-    case $1 in ''|main|environment|"$0") ;; *) return 0;; esac;
-    local IFS=' ' text=${3:0:8000} job answer;
-    if [[ $- = *u* ]]; then set +u; job=$!; set -u; else job=$!; fi;
-    if (( BASH_SUBSHELL > __depth )); then
-        __shell=$__shell/$__count.$((BASH_SUBSHELL - __depth)).${BASHPID-$RANDOM} __depth=$BASH_SUBSHELL __count=0;
-        trap "$__ending" EXIT;
-    fi;
-    __count=$((__count + 1)) text=${text//$'\n'/$'\2'};
-    printf '%s\1%s\1%s\1%s\1%s\1%s\1%s\0' "$__shell" "${__end-}" "$2" "$job" "${*:4:$#-4}" "${PWD-}" "$text" >&198 &&
-        read -r -n 1 -u 199 answer && [[ $answer = y && ! ${__end-} ]] || __off=1;
-};
-__call='{ __report "${BASH_SOURCE-}" "${FUNCNAME-}" "$BASH_COMMAND" "${PIPESTATUS[@]-0}" "$_"; }';
-__ending=$__call' 2>"${__end:=/dev/null}"';
-trap "$__ending" EXIT; trap '#' ERR; set -ET; trap "$__call 2>/dev/null" DEBUG"""
 
 
 def simple_commands(line: str) -> tuple[list[list[str]], bool]:
@@ -1643,6 +1623,39 @@ def names_a_test(text: str) -> bool:
     return bool(re.search(NAMES_A_TEST, text))
 
 
+# ━━ 10 Shell ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
+# Runs an approved command line, and records each simple command in it: its kind, how it ended, what had changed before.
+
+PIPE = r"(?<![|>])\|(?!\|)"
+BACKGROUND_PIPE = PIPE + r"[^;\n]*[^&>|]&(?![&>])"
+HEADER = r"(?:for|case|select|eval) "
+ESCAPE_SEQUENCE = r"\x1b(?:\[[0-?]*[ -/]*[@-~]|[\]P^_][^\x07\x1b\n]*(?:\x07|\x1b\\)?|[ -/]*[0-~])"
+BY_THE_USER = "interrupted by the user"
+MAX_REPORTS, MAX_LOOKS = 20_000, 16  # for one call; a long loop must not crawl
+
+# Before each simple command, and when a shell or subshell ends, bash reports on descriptor 198 and waits for a byte on
+# 199. A subshell's name is its parent's plus where it was forked. Once nobody answers, it stops reporting.
+# The empty ERR trap keeps a subshell from replacing itself with its last command, whose status would be lost.
+TRACER = r"""
+__shell=top __depth=0 __count=0;
+__report() {
+    [[ ${__off-} ]] && return 0;
+    case $1 in ''|main|environment|"$0") ;; *) return 0;; esac;
+    local IFS=' ' text=${3:0:8000} job answer;
+    if [[ $- = *u* ]]; then set +u; job=$!; set -u; else job=$!; fi;
+    if (( BASH_SUBSHELL > __depth )); then
+        __shell=$__shell/$__count.$((BASH_SUBSHELL - __depth)).${BASHPID-$RANDOM} __depth=$BASH_SUBSHELL __count=0;
+        trap "$__ending" EXIT;
+    fi;
+    __count=$((__count + 1)) text=${text//$'\n'/$'\2'};
+    printf '%s\1%s\1%s\1%s\1%s\1%s\1%s\0' "$__shell" "${__end-}" "$2" "$job" "${*:4:$#-4}" "${PWD-}" "$text" >&198 &&
+        read -r -n 1 -u 199 answer && [[ $answer = y && ! ${__end-} ]] || __off=1;
+};
+__call='{ __report "${BASH_SOURCE-}" "${FUNCNAME-}" "$BASH_COMMAND" "${PIPESTATUS[@]-0}" "$_"; }';
+__ending=$__call' 2>"${__end:=/dev/null}"';
+trap "$__ending" EXIT; trap '#' ERR; set -ET; trap "$__call 2>/dev/null" DEBUG"""
+
+
 class Command:
     """One simple command, as reported just before it ran; `statuses` are still those of the pipeline before it."""
 
@@ -1679,6 +1692,14 @@ class Output:
         return hide(re.sub(r"[\x00-\x08\x0b-\x1f\x7f]", "", text))
 
 
+class Element(NamedTuple):
+    """What has one status in a pipeline: a command, or the subshell that began with it."""
+
+    place: float
+    command: Command
+    subshell: str
+
+
 class Trace:
     """Takes the tracer's reports. The shell waits meanwhile, so a look at the files falls exactly between commands."""
 
@@ -1687,13 +1708,16 @@ class Trace:
         self.shells: dict[str, list[Command]] = {}
         self.endings: dict[str, Command] = {}
         self.commands: list[Command] = []
-        self.actor, self.looks, self.whole, self.printed = "user", 0, True, ""
+        self.actor = "user"  # who has been acting since the last look
+        self.looks, self.printed = 0, ""  # how many there were, and the output at the last
+        self.whole = True  # whether every status can be placed
         self.after_pipes = set(re.findall(rf"{PIPE}&?\s*([^\s;&|)]+)", line))  # programs that stand behind a pipe
         self.filtering = False  # whether the current command is part of a check's pipeline
         if re.search(REDIRECTS_TO_FILE, line):  # `{ ...; } > file` writes before anything is reported
             self.hand_over("tool")
 
     def hand_over(self, actor: str) -> None:
+        """Charges what has changed so far to the actor until now. Past the limit, doubt counts against the check."""
         if self.looks < MAX_LOOKS and (actor, self.actor) != ("tool", "tool"):
             self.watcher.look(self.actor)
             self.looks, self.actor, self.printed = self.looks + 1, actor, self.output.text()
@@ -1729,10 +1753,10 @@ class Trace:
             self.begin(Command(text.replace("\2", "\n"), folder, statuses, job, function), shell)
         return b"y"
 
-    def resolve(self, shell: str, exit_status: int | None, detached: bool = False) -> None:
-        """Walks one shell's commands backwards. Each report holds the statuses of the pipeline that ended before it."""
+    def sort_out(self, shell: str) -> tuple[list[Element], list[tuple[str, Command | None]]]:
+        """A shell's commands and subshells in the order they began; and apart, each $(...) with its command."""
         own = self.shells.get(shell, [])
-        elements = [(float(place), command, "") for place, command in enumerate(own, 1)]
+        elements = [Element(place, command, "") for place, command in enumerate(own, 1)]
         substitutions: list[tuple[str, Command | None]] = []
         for child in self.children.get(shell, []):
             place, depth, _ = map(int, child.rpartition("/")[2].split("."))
@@ -1743,8 +1767,13 @@ class Trace:
                 substitutions.append((child, None))
                 self.whole &= not any(any(report.statuses) for report in (*self.commands, *self.endings.values()))
             else:
-                elements.append((place + 0.5, first, child))
-        elements.sort(key=lambda element: element[0])
+                elements.append(Element(place + 0.5, first, child))
+        return sorted(elements, key=lambda element: element.place), substitutions
+
+    def resolve(self, shell: str, exit_status: int | None, detached: bool = False) -> None:
+        """Gives each command its status, walking backwards: a report holds those of the pipeline that ended before it.
+        A new $! between two reports means that the earlier command went to the background."""
+        elements, substitutions = self.sort_out(shell)
         after, doubt = self.endings.get(shell), detached
         while elements:
             _, last, child = elements[-1]
@@ -1752,7 +1781,7 @@ class Trace:
             launched = bool(after and after.job != last.job and not re.search(r"[<>]\(", last.text))
             if launched or (not child and re.match(HEADER, last.text)):
                 statuses = [None]  # it set no status, so what was reported belongs to something earlier
-            doubt |= launched and bool(re.search(PIPE + r"[^;\n]*[^&>|]&(?![&>])", self.line))
+            doubt |= launched and bool(re.search(BACKGROUND_PIPE, self.line))  # where that pipeline began is unknown
             for status in statuses[::-1][: len(elements)]:
                 _, after, child = elements.pop()
                 if child:
@@ -1896,14 +1925,14 @@ def run_shell(line: str, seconds: float, room: int, watcher: Watcher, emit: Emit
     return Run(trace.output.text(), status, stopped, trace.checks(status), prose)
 
 
-# ━━ 9 Permission ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
+# ━━ 11 Permission ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
 # Every command, write and outside read passes `require`. An approval covers what was shown and is never stored.
 
 EDITS = ("edit", "")  # the grant for edits inside the project; a command's is ("run", its text)
 
 
 class Denied(Failure):
-    pass
+    """The message tells the model so, and what to do instead."""
 
 
 class Gate:
@@ -1943,7 +1972,7 @@ def edit_grant(file: Path, project: Path) -> tuple[str, str] | None:
     return EDITS if inside and not {".git", ".codehamr"} & set(inside) else None
 
 
-# ━━ 10 Receipts ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
+# ━━ 12 Receipts ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
 # Judges a final reply against the turn's own record of commands, statuses and files. The reply only points into it.
 
 NOT_FOUND = r"""(?mx) :\ No\ module\ named\ [\w.]+$ | :\ can't\ open\ file | no\ tests\ ran | Ran\ 0\ tests
@@ -2116,7 +2145,7 @@ def verdict(status: str, reason: str = "", **facts: Any) -> Json:
     return {"status": status, "reason": reason, **blank, "input_tokens": 0, "output_tokens": 0, "cost": 0, **facts}
 
 
-# ━━ 11 Sessions ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
+# ━━ 13 Sessions ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
 # The conversation as steps, in memory and on disk. Whatever was saved loads again, and every call gets a result.
 
 SESSION_FORMAT = 1
@@ -2268,7 +2297,7 @@ class Session:
         return items
 
 
-# ━━ 12 Context ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
+# ━━ 14 Context ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
 # Each request is the last one plus new items, so the server's cache holds, until one large shrink makes room.
 
 
@@ -2393,7 +2422,7 @@ class Context:
         self.last_count = 0 if reply.of("reasoning") else counted  # templates may drop old reasoning
 
 
-# ━━ 13 Agent loop ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
+# ━━ 15 Agent loop ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
 # Emits events and asks questions, and knows nothing of the terminal. KeyboardInterrupt cancels a turn at any moment.
 
 LIVE_EVENTS = (*DELTAS.values(), "phase", "output", "status")  # for a screen only; neither logged nor printed
@@ -2612,7 +2641,7 @@ class Agent:
         return f"{'Created' if before is None else 'Changed'} {shown}: {added} lines added, {removed} removed."
 
 
-# ━━ 14 Lines and plain mode ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
+# ━━ 16 Lines and plain mode ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
 # What each event looks like, for every front end. All outside text passes `printable` on its way to a screen.
 
 Line = list[tuple[str, str]]  # pieces of style names and text
@@ -2766,7 +2795,7 @@ class Plain:
         return (text + typed_ahead()).strip()
 
 
-# ━━ 15 Keys and editor ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
+# ━━ 17 Keys and editor ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
 # Touches nothing. Text from the keyboard becomes keys, and keys change a draft.
 
 KEYS = {  # a name, its terminfo capability, and what xterm and the control keys send
@@ -2943,7 +2972,7 @@ class Editor:
             self.at = self.target(key)
 
 
-# ━━ 16 Screen ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
+# ━━ 18 Screen ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
 # Turns events into finished lines, which are printed once, and into the live rows under them, which are redrawn. The
 # real cursor rests hidden on the first live row, so a resize cannot make a redraw erase too much or too little.
 
@@ -3124,7 +3153,7 @@ class Screen:
         put(sys.stdout, frame + code("rmam") + "\r\n".join(rows) + code("smam") + "\r" + code("cuu1") * (len(rows) - 1))
 
 
-# ━━ 17 Terminal ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
+# ━━ 19 Terminal ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
 # One thread reads keys and draws, so typing and Ctrl+C never wait for the agent. Every exit restores the terminal.
 
 TYPING_PAUSE = 1.0  # seconds without a key before a question takes over from an empty draft
@@ -3322,7 +3351,7 @@ class Terminal:
         return [*rows, [("dim", f"  {self.hint or offered or screen.status_row()}")]]
 
 
-# ━━ 18 Conversation ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
+# ━━ 20 Conversation ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
 # The interactive session on either front end: prompts, slash commands and the first run.
 
 OPENROUTER_URL = "https://openrouter.ai/api/v1"
@@ -3603,7 +3632,7 @@ class Conversation:
         raise EOFError
 
 
-# ━━ 19 Updates ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
+# ━━ 21 Updates ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
 # Only --update changes the program, and only to a file whose sum matches and which has shown that it runs.
 
 FROZEN = getattr(sys, "frozen", False)
@@ -3648,7 +3677,7 @@ def update() -> str:
 
     program = resolved(Path(sys.executable if FROZEN else sys.argv[0]))
     if not FROZEN and "_bootstrap" not in sys.modules and __name__ != "__main__":  # shiv's module marks the zipapp
-        raise Failure("This copy was installed by pip or a similar tool. Update it with that tool.")
+        raise Failure("This copy came from pip, git or a similar tool. Update it with that tool.")
     if not (version := newer(release_file("VERSION"))):
         return f"codehamr {VERSION} stays: the latest release is not newer."
     name = "codehamr.py" if __name__ == "__main__" else "codehamr.pyz"
@@ -3678,7 +3707,7 @@ def update() -> str:
     return f"Updated {program} from {VERSION} to {version}."
 
 
-# ━━ 20 Main ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
+# ━━ 22 Main ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
 # Arguments, signals, the headless front end and the exit status.
 
 EXIT_STATUS = {"verified": 0, "unchanged": 0, "error": 1, "unverified": 3, "cancelled": 130}
