@@ -554,13 +554,14 @@ def session_instructions(places: Places, check: str, emit: Emit) -> str:
 # ━━ 4 Network ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
 # The only code that opens a connection.
 
+BROKEN = 599
 CA_BUNDLES = (
     "/etc/ssl/certs/ca-certificates.crt /etc/pki/tls/certs/ca-bundle.crt /etc/ssl/ca-bundle.pem /etc/ssl/cert.pem"
 )
 
 
 class ServerError(Failure):
-    """`status` is HTTP's; 0 means that no connection was made, and 502 stands for a broken one."""
+    """`status` is HTTP's; 0 means that no connection was made, and BROKEN that it failed later."""
 
     def __init__(self, status: int, body: str, wait: float | None = None) -> None:
         found = parse_json(body)
@@ -656,7 +657,7 @@ def download(url: str, patience: Callable[[], float], body: Json | None = None, 
             pieces.put(b"")
         except Exception as error:
             reason = cause(error.args[0] if error.args and isinstance(error.args[0], OSError) else error)
-            pieces.put(error if isinstance(error, ServerError) else ServerError(502 if sockets else 0, reason))
+            pieces.put(error if isinstance(error, ServerError) else ServerError(BROKEN if sockets else 0, reason))
 
     thread = background(pump)
     try:
@@ -688,7 +689,7 @@ def fetch(url: str, seconds: float, body: Json | None = None, key: str = "", mos
     for piece in download(url, lambda: seconds, body, key):
         data += piece
         if len(data) > most:
-            raise ServerError(502, f"it sent more than {most // MIB} MiB")
+            raise ServerError(BROKEN, f"it sent more than {most // MIB} MiB")
     return bytes(data)
 
 
@@ -771,7 +772,7 @@ class Reply:
             if streamed > most_characters or delivered > MAX_EVENT_BYTES:  # a server that ignores the cap
                 self.cut, self.items = True, []
                 return
-        raise ServerError(502, "the stream ended before the response did")
+        raise ServerError(BROKEN, "the stream ended before the response did")
 
     def finish(self, response: Json, emit: Emit) -> None:
         """The final list only fills in kinds of item that never came by themselves; merging could run a call twice."""
@@ -967,7 +968,8 @@ class Client:
             cure = f"Check the url. A server with only /chat/completions must be updated for {profile.url}/responses."
         else:
             cure = "Look at the server's log, then try again."
-        return f"The server answered {error.status}: {said}.\n{cure}"
+        what = "The connection broke" if error.status == BROKEN else f"The server answered {error.status}"
+        return f"{what}: {said}.\n{cure}"
 
 
 # ━━ 6 Call repair ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
@@ -1188,6 +1190,12 @@ def reindenter(quoted: list[str], actual: list[str]) -> Callable[[str], str]:
     return reindent
 
 
+def straightened(text: str, quoted: str, actual: str) -> str:
+    """Lookalike punctuation that the model put into its quote is a slip in its new text too."""
+    slips = {odd: plain for odd, plain in LOOKALIKES.items() if chr(odd) in quoted and chr(odd) not in actual}
+    return text.translate(slips)
+
+
 def replace_lines(text: str, old: str, new: str) -> str | None:
     """Matches whole lines, blind to indentation, trailing space and lookalike punctuation."""
     import difflib
@@ -1210,9 +1218,9 @@ def replace_lines(text: str, old: str, new: str) -> str | None:
     ending = "\r" if lines[min(first, len(lines) - 2)].endswith("\r") else ""
     last_ending = "\r" if actual[-1].endswith("\r") else ""
     actual[-1] = actual[-1].removesuffix("\r") + ending
-    reindent = reindenter(quoted, actual)
+    reindent, matched = reindenter(quoted, actual), "".join(actual)
     for change, start, end, new_start, new_end in difflib.SequenceMatcher(None, quoted, wanted).get_opcodes():
-        fresh = [reindent(line) + ending for line in wanted[new_start:new_end]]
+        fresh = [reindent(straightened(line, old, matched)) + ending for line in wanted[new_start:new_end]]
         result += actual[start:end] if change == "equal" else fresh
     if result:
         result[-1] = result[-1].removesuffix("\r") + last_ending
@@ -1227,7 +1235,8 @@ def replace_piece(text: str, old: str, new: str, table: dict[int, int] | None = 
     lead = text[text.rfind("\n", 0, at) + 1 : at]
     if lead.isspace() and old[0] in " \t" and (shifted := replace_lines(text, old.replace("\r\n", "\n"), new)):
         return shifted  # the match began inside a deeper indentation
-    return text[:at] + with_endings_of(text, new) + text[at + len(old) :]
+    end = at + len(old)
+    return text[:at] + with_endings_of(text, straightened(new, old, text[at:end])) + text[end:]
 
 
 def nearest_lines(text: str, old: str) -> str:
@@ -1516,6 +1525,9 @@ IDLE_MODULES = r"""(?x) (node_)?(sys|os|io|time|datetime|re|json|math|random|str
 TOKEN = r"""(?P<redirect>\d{0,3}[<>]&[\d-]+)|(?P<file>(?:\d{0,3}|&)[<>]{1,3}[|-]? *)?"""
 TOKEN += r"""(?P<word>(?:[^\s'"\\;&|()<>]|\\.|'[^']*'|"(?:[^"\\]|\\.)*")+)|(?P<operator>&&|[;&|()\n])"""
 NAMES_A_TEST = r"(?i)(?<!la)(?<!con)test|(?<!in)(?<!re)spec(?![it])|check(?!out|sum|point)|\b(jest|mocha|tox|nox)\b"
+NAMES_A_TEST += r"|\bnpm t\b"
+NAMES_DATA = r"\S+://\S+|\S+\.(txt|csv|json|log|db)\b"
+ONLY_COMPILES = r"py_compile|compileall|^(cargo check|node (--check|-c)|(ba)?sh -n|g?cc|g\+\+|clang\S*|javac|tsc)( |$)"
 REDIRECTS_TO_FILE = r">(?!\s*(&[\d-]|/dev/null))"
 SUBSTITUTION = r"[$<>]\(|`"
 
@@ -1551,9 +1563,10 @@ def modules_in(code: str) -> list[str]:
 
 def script_kind(code: str) -> str:
     """An inline script is a check if it loads, parses or starts something, beyond printing, reading and writing."""
-    runs = re.search(r"\b(exec\w*|eval|compile|system|popen|loads?|parse|fetch) ?\(", bare := bare_code(code))
+    runs = re.search(r"\b(exec\w*|eval|compile|system|popen|loads?|parse|fetch) ?\(", bare_code(code))
     loads = not all(re.fullmatch(IDLE_MODULES, module) for module in modules_in(code))
-    edits = re.search(r"""write_text|writeFile|open\([^)]*['"][wax]b?['"]""", code) and "assert" not in bare
+    writes = re.search(r"""write_text|writeFile|open\([^)]*['"][wax]b?['"]""", code)
+    edits = writes and not re.search(r"assert|tempfile|/tmp/", code)
     return "check" if (runs or loads) and not edits else "change"
 
 
@@ -1617,10 +1630,12 @@ def command_kind(text: str, piped: str = "", depth: int = 0) -> str:
 
 
 def names_a_test(text: str) -> bool:
-    """Of an inline script, only the modules that it loads count."""
+    """Of an inline script, only the project's modules that it loads count."""
     if inline := re.match(rf"(?s)(.*?\b(?:{INTERPRETER}) (?:-\S* )*?)(?:-[cer] |<<)(.*)", text):
-        text = " ".join([inline[1], *modules_in(inline[2] if "<<" in text else unquoted(inline[2]))])
-    return bool(re.search(NAMES_A_TEST, text))
+        modules = modules_in(inline[2] if "<<" in text else unquoted(inline[2]))
+        text = " ".join([inline[1], *set(modules) - {"pytest", "unittest"}])
+    words = (word for word in text.split() if not re.match(NAMES_DATA, word))
+    return bool(re.search(NAMES_A_TEST, " ".join(words)))
 
 
 # ━━ 10 Shell ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
@@ -1630,6 +1645,7 @@ PIPE = r"(?<![|>])\|(?!\|)"
 BACKGROUND_PIPE = PIPE + r"[^;\n]*[^&>|]&(?![&>])"
 HEADER = r"(?:for|case|select|eval) "
 ESCAPE_SEQUENCE = r"\x1b(?:\[[0-?]*[ -/]*[@-~]|[\]P^_][^\x07\x1b\n]*(?:\x07|\x1b\\)?|[ -/]*[0-~])"
+INESSENTIAL = r"^(timeout \S+|time) |(?<=^python)3| (-[qvx]+|--tb=\w+)(?= |$)"
 BY_THE_USER = "interrupted by the user"
 MAX_REPORTS, MAX_LOOKS = 20_000, 16  # for one call; a long loop must not crawl
 
@@ -1662,7 +1678,7 @@ class Command:
     def __init__(self, text: str, folder: str = "", statuses: str = "0", job: str = "", function: str = "") -> None:
         self.text, self.job, self.function = text, job, function
         self.name = text if "\n" in text else re.sub(r" (\d*|&)(>>?|>&) ?[^\s'\"]+(?=$| \d*>)", "", text)
-        self.key = (folder, re.sub(r"^(timeout \S+|time) ", "", self.name))  # what makes two runs the same command
+        self.key = (folder, re.sub(INESSENTIAL, "", self.name))  # what makes two runs the same command
         self.statuses = [int(status) for status in re.findall(r"\d+", statuses)] or [0]
         self.kind = "look"
         self.status: int | None = None  # None while nobody has seen it end
@@ -1712,6 +1728,7 @@ class Trace:
         self.looks, self.printed = 0, ""  # how many there were, and the output at the last
         self.whole = True  # whether every status can be placed
         self.after_pipes = set(re.findall(rf"{PIPE}&?\s*([^\s;&|)]+)", line))  # programs that stand behind a pipe
+        self.before_files: str | None = None  # the output when a file was first shown after the last check
         self.filtering = False  # whether the current command is part of a check's pipeline
         if re.search(REDIRECTS_TO_FILE, line):  # `{ ...; } > file` writes before anything is reported
             self.hand_over("tool")
@@ -1731,11 +1748,14 @@ class Trace:
         if command.kind in ("check", "opaque"):
             named = self.line if re.search(r" \"?\$\{?[a-z]", command.text) else command.name  # a loop's variable
             command.is_test = names_a_test(named.replace(str(self.watcher.places.project), ""))
-            self.filtering = True
+            self.filtering, self.before_files = True, None
             if not (earlier and earlier[-1].text == command.text):
                 self.hand_over("check")
         elif command.kind == "change" and not self.filtering:  # what `tee` saves is the check's own report
             self.hand_over("tool")
+        elif self.before_files is None and not piped and re.match(r"(cat|tail|head|grep|sed) ", command.text):
+            saved = re.search(rf"{REDIRECTS_TO_FILE}|\btee ", self.line)  # then the file is the check's own output
+            self.before_files = None if saved else self.output.text()
         command.clock, command.preface = len(self.watcher.journal), self.printed
         earlier.append(command)
         self.commands.append(command)
@@ -1810,7 +1830,11 @@ class Trace:
         for command in found:
             if command.status == 0 and (blind or command.kind == "opaque"):
                 command.status = None
-        return [command for command in found if command.text.partition(" ")[0] not in functions]
+        found = [command for command in found if command.text.partition(" ")[0] not in functions]
+        if re.search(r"\b(until|while !) ", self.line):  # waiting for a server fails until it works
+            last_tries = {command.key: command for command in found}.values()
+            found = [command for command in found if command in last_tries or not command.text.startswith("curl ")]
+        return found
 
 
 def substitutes(outer: str, inner: str) -> bool:
@@ -1820,11 +1844,13 @@ def substitutes(outer: str, inner: str) -> bool:
 
 
 class Run(NamedTuple):
+    line: str
     output: str
     status: int
     stopped: str  # why the program ended it, if it did
     checks: list[Command]
     prose: str  # the text of its other commands, where the model's own words can be
+    printed: str | None  # its output up to where it went on to show files, if it did
 
 
 def readable(descriptors: list[int], seconds: float) -> list[int]:
@@ -1897,10 +1923,11 @@ def run_shell(line: str, seconds: float, room: int, watcher: Watcher, emit: Emit
         shared = descriptors[:3] if bash and sys.platform != "win32" else ()
         if shared:  # the shell holds both ends of the first pipe, so that it never breaks
             moves = f"exec 197<&{reports} 198>&{reporting} 199<&{listening} {reports}<&- {reporting}>&- {listening}<&-"
-            line = f"{moves}; {' '.join(TRACER.split())}\n{line}"
+            prelude = f"{moves}; {' '.join(TRACER.split())}; "
         else:
+            prelude = ""
             trace.begin(Command(line), kind=line_kind(line))
-        arguments = [bash or "/bin/sh", "-c", line, "bash" if bash else "sh"]
+        arguments = [bash or "/bin/sh", "-c", prelude + line, "bash" if bash else "sh"]
         process = spawn(arguments, folder, stderr=subprocess.STDOUT, pass_fds=shared, bufsize=0)
         assert process.stdout
         try:
@@ -1922,7 +1949,8 @@ def run_shell(line: str, seconds: float, room: int, watcher: Watcher, emit: Emit
     if trace.actor != "user":
         watcher.look(trace.actor)
     prose = "\n".join(command.text for command in trace.commands if command.kind in ("look", "change"))
-    return Run(trace.output.text(), status, stopped, trace.checks(status), prose)
+    output = trace.output.text().replace(prelude, "")  # a syntax error quotes its whole line
+    return Run(line, output, status, stopped, trace.checks(status), prose, trace.before_files)
 
 
 # ━━ 11 Permission ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
@@ -1978,30 +2006,38 @@ def edit_grant(file: Path, project: Path) -> tuple[str, str] | None:
 NOT_FOUND = r"""(?mx) :\ No\ module\ named\ [\w.]+$ | :\ can't\ open\ file | no\ tests\ ran | Ran\ 0\ tests
     | (^|=\ )\d+\ deselected\ in
     | Start\ directory\ is\ not | Missing\ script: | no\ test\ specified | ENOENT.*package\.json | requireStack:\ \[\]
-    | ^Could\ not\ find\ ' | could\ not\ find\ `Cargo | No\ rule\ to\ make\ target\ .(test|check)"""
+    | ^.\ tests\ 0$ | ^Could\ not\ find\ ' | could\ not\ find\ `Cargo | No\ rule\ to\ make\ target\ .(test|check)"""
 CUT_OFF = 141  # the status of a command that wrote to a closed pipe
-LABEL = r"(?im)(?:^(?:[^\w\n]|_)*|(?<=[.!:\u2010-\u2bff\ufe0f]) +[*_`]*){}[*_`]*[ \t]*:(?:[*_]+(?=\s)|\*\*)?"
+LABEL = r"(?im)(?:^(?:[^\w\n]|_)*|(?<=[.!:\u2010-\u2bff\ufe0f]) +[*_`]*| \(){}[*_`]*[ \t]*:(?:[*_]+(?=\s)|\*\*)?"
+HEADING = r"(?im)^(?:#+ +|\*\*)(Receipt|Unverified)\**[ \t]*$"
+NO_QUOTE = r"(?im)[\s*_`]*(none|n/a)[*_`.]*( *[(—–-].*)?$"
 FENCE = r"(?s)(```|~~~)(?:[\w-]*\n)?(.*?)(?:\1|$)"
 
 
 def labelled(label: str, reply: str) -> list[str]:
     """What follows each use of a label. In a fence, which may hold code, its capital letter is required."""
+    reply = re.sub(HEADING, r"\1:", reply)
     uses = list(re.finditer(LABEL.format(label), reply))[-20:]
     return [reply[use.end() :] for use in uses if label in use[0] or not in_fence(reply, use.start())]
 
 
 def readings(offer: str, commands: set[str]) -> Iterator[list[str]]:
     """The ways to read what follows `Receipt:`, each as lines that must all be in the output."""
+
+    def is_command(row: str) -> bool:
+        return row.startswith(("$ ", "- Command")) or row.strip("`: ") in commands
+
     line, _, rest = offer.strip().partition("\n")
     if fenced := re.match(FENCE, offer.strip()) or re.match(FENCE, rest.strip()):
         rows = [row.strip() for row in fenced[2].split("\n")]
-        yield [row for row in rows if row not in commands and not re.fullmatch(r"\$ .*|\.\.\.|…|", row)]
+        yield [row for row in rows if row not in ("", "...", "…") and not is_command(row)]
+    if rest and is_command(line):  # its output is under it
+        line = rest.strip().partition("\n")[0]
     line = line.strip()
-    if line.strip("`$: ") in commands:  # the command comes first, and its output under it
-        line = rest.strip().partition("\n")[0].strip()
-    bare = line.removeprefix("- ").strip("*_`'\"“”‘’<> \t")
+    bare = re.sub(r"^- (Output: )?", "", line).strip("*_`'\"“”‘’<> \t")
     spans = re.findall(r"`([^`]+)`|\"([^\"]+)\"|“([^”]+)”|\*\*(.+?)\*\*", line)
-    for piece in (line, bare, bare.removesuffix(".").rstrip("*_`'\"”’"), *map("".join, spans[::-1])):
+    no_remark = re.sub(r" (\(.*\)|\[exit.*\]|[—✅✓].*)\.?$", "", line[:1000]).rpartition(" → ")[2]
+    for piece in (line, bare, bare.rstrip(".)*_`'\"”’"), *map("".join, spans[::-1]), no_remark):
         yield [piece.strip()]
 
 
@@ -2014,6 +2050,13 @@ def quoted_line(reading: list[str], output: str, but_not_in: str = "") -> str:
         if not found:
             return ""
     return found if found and output.count(reading[-1]) > but_not_in.count(reading[-1]) else ""
+
+
+def evidence(line: str, run: Run) -> str:
+    """The quoted line; or the status line, if those are the model's own words or come from an old file."""
+    words, own_words = (set(re.findall(r"[^\W\d]+", text)) for text in (line, run.prose))
+    foreign = (words and words <= own_words) or (run.printed is not None and line not in run.printed)
+    return run.output.rpartition("\n")[2] if foreign else line
 
 
 def fault_of(run: Run) -> str:
@@ -2053,6 +2096,7 @@ class Ledger:
         self.history: list[Command] = []  # the checks that really ran, in order
         self.seen: set[int] = set()  # calls with their results, and the state of the files and the context then
         self.tried_writing = self.was_denied = False
+        self.old_byproducts = set(watcher.byproducts)
         watcher.begin_turn()
 
     def record(self, run: Run) -> Run:
@@ -2083,9 +2127,10 @@ class Ledger:
             return rejection(f"the quoted call did not pass: {fault}", "Fix the cause and run the check again.")
         if changed := self.stale(run.checks[-1]):
             return rejection(f"{some(changed, 4)} changed after the check began", "Run it again, as your last action.")
-        last_test = next((check for check in self.history[::-1] if check.is_test), None)
+        tests = [check for check in self.history if check.is_test]
+        tests = [test for test in tests if test.status != 0 or not re.search(ONLY_COMPILES, test.name)]
         for red in self.still_red():
-            if red is last_test or red.key in (check.key for check in run.checks):
+            if red in tests[-1:] or red.key in (check.key for check in run.checks):
                 return rejection(f"the last run of `{brief(red.name, 60)}` did not pass", "Make it pass and quote it.")
         return None
 
@@ -2096,7 +2141,7 @@ class Ledger:
             return rejection(f"{what}, and there is no receipt", advice)
         if any(run.checks for run in self.runs):
             self.watcher.look("user")
-        commands = {spelling for check in self.history for spelling in (check.name, check.text)}
+        commands = {check.name for check in self.history} | {run.line for run in self.runs}
         every_reading = [reading for offer in offers[::-1] for reading in readings(offer, commands)]
         objections = []
         for run, reading in itertools.product(self.runs[::-1], every_reading):
@@ -2104,12 +2149,14 @@ class Ledger:
                 continue
             fresh = tuple(check for check in run.checks if not self.stale(check))
             if not (objection := self.objection(run)) and (line := quoted_line(reading, run.output, fresh[0].preface)):
-                words, own_words = (set(re.findall(r"[^\W\d]+", text)) for text in (line, run.prose))
-                echoed = words and words <= own_words  # the model's own words are no evidence
-                return Outcome("verified", checks=fresh, receipt=run.output.rpartition("\n")[2] if echoed else line)
+                return Outcome("verified", checks=fresh, receipt=evidence(line, run))
             objections.append(objection or rejection("the quote was printed before the check", "Quote the check."))
         unknown = rejection("the quote is in no command output of this turn", "Run a check and copy a line exactly.")
         return objections[0] if objections else unknown
+
+    def unchanged(self) -> Outcome:
+        made = sorted(name for name in self.watcher.byproducts - self.old_byproducts if name in self.watcher.stamps)
+        return Outcome("unchanged", f"but a command created {some(self.watcher.shown(made))}" if made else "")
 
     def judge_pinned(self, run: Run) -> Outcome:
         """The user wrote this command, so its own exit status may speak for what the tracer cannot see."""
@@ -2559,7 +2606,8 @@ class Agent:
         return text, calls, reply.cut
 
     def conclude(self, reply: str) -> Outcome:
-        offers, changed = labelled("Receipt", reply), self.watcher.changed()
+        offers = [offer for offer in labelled("Receipt", reply) if not re.match(NO_QUOTE, offer)]
+        changed = self.watcher.changed()
         needed = offers or changed or self.ledger.tried_writing or (self.pinned and self.options.print)
         excuses = [brief(rest.strip().partition("\n")[0].strip("*_` "), 300) for rest in labelled("Unverified", reply)]
         gave_up = Outcome("unverified", f"the model says: {excuses[-1]}") if excuses else None
@@ -2570,7 +2618,7 @@ class Agent:
             return gave_up if gave_up and outcome.advice else outcome
         if needed and self.ledger.was_denied and not (changed or offers):
             return gave_up or Outcome("unverified", "the change was denied")
-        return gave_up or (self.ledger.judge(offers) if needed else Outcome("unchanged"))
+        return gave_up or (self.ledger.judge(offers) if needed else self.ledger.unchanged())
 
     def run_pinned(self) -> Outcome:
         try:
@@ -2616,6 +2664,8 @@ class Agent:
         return self.ledger.record(run_shell(command, seconds, self.room, self.watcher, self.emit))
 
     def file_tool(self, tool: str, path: str, **arguments: Any) -> str:
+        if tool != "read_file" and path.endswith("/"):
+            raise Failure(f"{path} names a folder. Name a file; its folders are created with it.")
         project = self.places.project
         file = resolved(project / os.path.expanduser(path))
         shown = file.relative_to(project).as_posix() if file.is_relative_to(project) else str(file)
@@ -2653,6 +2703,7 @@ BADGES = {
     "unchanged": ("dim", "○ unchanged"),
     "cancelled": ("dim", "■ cancelled"),
 }
+ANSWERS = r"(?is)y(es)?|a(lways)?|e(verything)?|no?\b.*"
 VERBS = {"bash": "$", "read_file": "read", "write_file": "write", "edit_file": "edit"}
 
 
@@ -2673,7 +2724,7 @@ def verdict_lines(event: Json) -> list[Line]:
     colour, badge = BADGES[event["status"]]
     headline, _, advice = event["reason"].partition("\n")
     if event["status"] == "unchanged":
-        headline = "no project file was changed"
+        headline = f"no project file was changed, {headline}".removesuffix(", ")
     head = [(colour, badge)] if colour == "dim" else [(f"{colour} bold reverse", f" {badge} ")]
     if event["red_green"]:
         head += [("", "  "), ("red", "red"), ("", " → "), ("green", "green")]
@@ -2756,6 +2807,7 @@ class Plain:
     def __init__(self) -> None:
         self.open_line = ""  # the kind of text whose last line is unfinished
         self.queued = ""  # typed during a turn: the next prompt, and no answer to a question
+        self.ended = False
 
     def emit(self, kind: str, **event: Any) -> None:
         streamed = kind in ("text", "reasoning") and event["text"]
@@ -2772,7 +2824,7 @@ class Plain:
 
     def read_line(self, question: str) -> str:
         put(sys.stdout, f"{printable(question)} ")
-        if not (line := sys.stdin.readline()):
+        if self.ended or not (line := sys.stdin.readline()):
             put(sys.stdout, "\n")
             raise EOFError
         return line
@@ -2787,7 +2839,12 @@ class Plain:
             import getpass
 
             return getpass.getpass(f"{question} ").strip()
-        return self.read_line(question).strip()
+        answer = self.read_line(question).rstrip()
+        if "[y]es" in question and not sys.stdin.isatty() and not re.fullmatch(ANSWERS, answer):
+            self.emit("notice", text="The piped line is no answer, so no more are read. To send piped text, add -p.")
+            self.ended = True  # it is data, and a later line of it must not approve anything
+            raise EOFError
+        return answer.strip()
 
     def read_prompt(self) -> str:
         """Lines that arrive at once were pasted, and make one prompt."""
@@ -3157,7 +3214,6 @@ class Screen:
 # One thread reads keys and draws, so typing and Ctrl+C never wait for the agent. Every exit restores the terminal.
 
 TYPING_PAUSE = 1.0  # seconds without a key before a question takes over from an empty draft
-ANSWERS = r"(?is)y(es)?|a(lways)?|e(verything)?|no?\b.*"
 
 
 class Terminal:
@@ -3457,11 +3513,13 @@ class Conversation:
 
     def warm(self) -> None:
         """While the user types a first prompt, a local server reads everything that will come before it."""
-        agent, client = self.agent, self.agent.client
+        agent, client, ledger = self.agent, self.agent.client, self.agent.ledger
 
         def prefill() -> None:
             with contextlib.suppress(Failure):
                 client.survey(lambda kind, **event: agent.emit(kind, **event) if kind == "notice" else None)
+                if agent.ledger is not ledger:  # the turn itself has begun
+                    return
                 self.show_status()
                 history = agent.session.items(client.identity) if agent.context.fits(agent.session.steps) else []
                 client.touch(agent.context.fields, history)
@@ -3600,7 +3658,8 @@ class Conversation:
             width = max(map(len, config.profiles), default=0)
             for name, fields in config.profiles.items():
                 mark = "*" if name == profile.name else " "
-                self.say(f"{mark} {name:{width}}  {fields.get('llm')}  {fields.get('url')}")
+                url = (name == self.agent.first_profile and self.agent.url) or fields.get("url")
+                self.say(f"{mark} {name:{width}}  {fields.get('llm')}  {url}")
 
     def model(self, query: str) -> None:
         client = self.agent.client
@@ -3665,7 +3724,7 @@ def announce_update(places: Places, emit: Emit) -> None:
     with contextlib.suppress(Failure, OSError):
         cache = places.users("latest-version")
         if not cache.exists() or time.time() - cache.stat().st_mtime > 86_400:
-            write_whole(cache, cache.read_bytes() if cache.exists() else b"")  # a failed look counts for the day too
+            write_whole(cache, cache.read_bytes() if cache.exists() else b"", 0o600)  # a failed look counts too
             write_whole(cache, release_file("VERSION")[:100])
         if version := newer(cache.read_bytes()):
             emit("notice", text=f"codehamr {version} is out. Get it with: codehamr --update")

@@ -84,6 +84,7 @@ def test_a_folder_is_listed(project):
         (":", write("nul\0byte", "x"), "Error"),
         (":", write("it", "half a pair \ud83d"), "Error"),
         (":", write("", "x"), "Error"),
+        (":", write("it/", ""), "folder"),
     ],
 )
 def test_what_cannot_be_done_is_a_result_for_the_model(project, setup, call, word):
@@ -142,6 +143,8 @@ EDITS = {
     "deeper, one line": (b"        a()\n", "    a()", "    a()\n    b()", b"        a()\n        b()\n"),
     "two spaces for four": (b"a:\n  b\n", "a:\n    b", "a:\n    b:\n        c", b"a:\n  b:\n    c\n"),
     "curly quotes in the quote": ('# “x” – y \nf("a")\n'.encode(), "f(“a”)", "f(1)", "# “x” – y \nf(1)\n".encode()),
+    "curly quotes in both texts": (b'x = f("a")\n', "f(“a”)", "f(“b”)", b'x = f("b")\n'),
+    "curly quotes in whole lines": (b'f("a")\n', "f(“a”)", "f(“b”)", b'f("b")\n'),
     "curly quotes in the file": ("it’s\nb\n".encode(), "it's\nb", "it's\nc", "it’s\nc\n".encode()),
     "trailing spaces": (b"a  \nb  \nc  \n", "a\nb", "a\nB", b"a  \nB\nc  \n"),
     "line numbers": (b"a\n  b\n\nc\n", "2\t  b\n3\t\n4\tc", "2\t  B\n3\t\n4\tc", b"a\n  B\n\nc\n"),

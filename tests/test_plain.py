@@ -83,9 +83,15 @@ def test_exit_leaves_the_remaining_lines_unsent(project):
 
 def test_piped_lines_answer_questions(project):
     steps = bash("touch yes"), bash("touch no"), GIVE_UP
-    project.run(*steps, flags="", prompt="", typed="go\nmaybe\ny\nn not that one\n")
+    project.run(*steps, flags="", prompt="", typed="go\ny\nn not that one\n")
     assert (project.dir / "yes").exists() and not (project.dir / "no").exists()
     assert "not that one" in project.results[1]
+
+
+def test_piped_data_approves_nothing(project):
+    result = project.run(bash("touch made"), bash("touch made too"), ANSWER, flags="", typed="diff --git a b\ne\ny\n")
+    assert "add -p" in result.out
+    assert not (project.dir / "made").exists()
 
 
 def test_a_question_after_the_input_ended_is_a_denial(project):

@@ -163,6 +163,13 @@ def test_printing_and_looking_prove_nothing(project, line):
         "```\nReceipt: {g}\n```",
         "Receipt: totals are right",
         "✅ Receipt: {g}",
+        "Receipt: {g} (python3 test_shop.py)",
+        "Receipt: {g} ✅",
+        "Receipt: python3 test_shop.py → {g}",
+        "It works (Receipt: {g}).",
+        "## Receipt\n{g}",
+        "Receipt:\n- Command: `python3 test_shop.py`\n- Output: {g}",
+        "Receipt:\n$ python3 test_shop.py\n{g}",
         "• **Receipt:** {g}",
         "Done — Receipt: {g}",
         "Receipt:\n~~~\n{g}\n~~~",
@@ -275,6 +282,9 @@ def test_a_red_test_outweighs_any_other_check(project):
         (TEST, "python3 -c \"import shop; print('quick test')\""),
         (TEST, "python3 - <<END\nimport shop  # a test\nEND"),
         (TEST, "python3 -m unittest || python3 -c 'import shop'"),
+        (TEST, "python3 -m py_compile shop.py test_shop.py"),
+        (TEST, "python3 -c 'import pytest; print(pytest.__version__)'"),
+        (TEST, "python3 shop.py test.txt"),
         ("for file in test_*.py; do python3 $file; done", COMPILE),
         (f"python3 -m nosuchtest; {TEST}", COMPILE),
     ],
@@ -326,6 +336,33 @@ def test_the_verdict_never_shows_words_that_the_model_echoed(project, echo):
     assert (verdict["check"], verdict["receipt"]) == (COMPILE, "[exit status 0]")
 
 
+def test_the_verdict_never_shows_a_line_from_an_old_log(project):
+    steps = FIX, bash(f"{TEST} | tee ../old.log"), edit("shop.py", "*", "-"), bash(f"{COMPILE} && cat ../old.log")
+    assert accepted(project, *steps, CLAIM)["receipt"] == "[exit status 0]"
+
+
+@pytest.mark.parametrize("line", ["{t}; cat shop.py", "{t} > ../new.log; cat ../new.log", "echo == tests ==; {t}"])
+def test_the_verdict_shows_the_checks_own_line(project, line):
+    assert accepted(project, FIX, bash(line.format(t=TEST)), CLAIM)["receipt"] == GREEN
+
+
+def test_another_spelling_of_a_test_command_turns_it_green(project):
+    verdict = accepted(project, bash("python -m pytest -q"), FIX, bash("python3 -m pytest -v"), quote("1 passed"))
+    assert (verdict["red_green"], verdict["still_red"]) == (True, [])
+
+
+def test_waiting_for_a_server_is_no_failure(project):
+    project.put("../bin/curl", "#!/bin/sh\ntest -e ../up || { touch ../up; exit 7; }\n").chmod(0o755)
+    project.env["PATH"] = f"{project.base / 'bin'}:{project.env['PATH']}"
+    accepted(project, FIX, bash(f"until curl -s x; do sleep 0.1; done; {TEST}"), CLAIM)
+
+
+def test_an_unchanged_turn_names_what_a_command_created(project):
+    project.put("generate.py", "open('client.py', 'w').write('x')\n")
+    verdict = project.run(bash("python3 generate.py"), ANSWER).verdict
+    assert verdict["status"] == "unchanged" and "client.py" in verdict["reason"]
+
+
 def test_the_status_line_tells_of_a_hidden_failure_or_a_cut(project):
     project.put("test_long.py", "while True:\n    print('line')\n")
     project.put("loud.sh", "exec yes\n")
@@ -354,6 +391,7 @@ def test_a_receipt_from_an_earlier_turn_is_void(project):
     "steps",
     [
         [read("shop.py"), RUN_TEST, ANSWER],
+        [say("It adds them.\nReceipt: N/A (no files changed)")],
         [write("../scratch.py", "x = 1\n"), ANSWER],
         [say("The class is:\n```python\nclass Order:\n    receipt: str\n```\nIt prints a receipt: one line.")],
     ],

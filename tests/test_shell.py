@@ -82,6 +82,8 @@ def test_escape_sequences_and_progress_bars_are_removed(project):
         "printf 'a\\nb\\n' | while read x; do echo $x; done; read y <<< c; echo $y $REPLY",
         "set -x; echo traced",
         "for n in $(seq 30000); do :; done; echo $n",
+        "echo $LINENO\nnosuchprogram",
+        "echo (",
         "trap 'echo bye' EXIT; x=$(echo é; exit 2); echo $? $x; exit 7",
     ],
 )
