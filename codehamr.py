@@ -1515,7 +1515,8 @@ HOUSEKEEPING = r"""(?x) (npm|pnpm|yarn|bun|uv|poetry|pipenv|cargo|go|gem|bundle|
         |activate|list|ls|show|info|view|tree|version|help|clean|config)(\ |$)
     | yarn$ | (npm|yarn|pnpm)\ run$ | make(\ (clean|install|help))+$ | make\ -n\b | (perl|ruby)\ -[alw0]*[pni]\S*\ \S
     | (black|isort|gofmt|rustfmt|prettier|clang-format|autopep8|(ruff|cargo|go)\ (format|fmt))\b(?!.*\ --check)"""
-ONLY_ASKS = r""" --(version|help|collect-only|co|dry-run|list|listTests|no-run)( |$)|^(?!.*test)\S+ -([vVh]|version)$"""
+ONLY_ASKS = r"""(?x) \ --(version|help|collect-only|co|fixtures|setup-plan|dry-run|list|listTests|no-run)(\ |$)
+    | ^(?!.*test)\S+\ -([vVh]|version)$ | ^python\S*\ -c\ import\ \w+;\ ?print\(\w+\.__version__\)$"""
 WRAPPERS = r"""(?x) ^( [A-Za-z_]\w*\+?=\S*(\ |$) | ( env|time|timeout|nice|nohup|setsid|sudo|command|builtin|exec|stdbuf
     |npx|xargs|(uv|poetry|pipenv)\ run|(\S*/)?python[\d.]*\ (-[A-Za-z]\ )*?-m ) (\ (-\S*|\d\S*|KILL|{}))* (\ |$) )*"""
 SYSTEM_FOLDER = r"/(usr|bin|sbin|opt)/|.*(env\w*|/\.\w+)/bin/"  # elsewhere, a program named `test` is the project's own
@@ -1527,7 +1528,8 @@ TOKEN += r"""(?P<word>(?:[^\s'"\\;&|()<>]|\\.|'[^']*'|"(?:[^"\\]|\\.)*")+)|(?P<o
 NAMES_A_TEST = r"(?i)(?<!la)(?<!con)test|(?<!in)(?<!re)spec(?![it])|check(?!out|sum|point)|\b(jest|mocha|tox|nox)\b"
 NAMES_A_TEST += r"|\bnpm t\b"
 NAMES_DATA = r"\S+://\S+|\S+\.(txt|csv|json|log|db)\b"
-ONLY_COMPILES = r"py_compile|compileall|^(cargo check|node (--check|-c)|(ba)?sh -n|g?cc|g\+\+|clang\S*|javac|tsc)( |$)"
+ONLY_COMPILES = r"""(?x) py_compile | compileall | \ -c\ .import\ [\w., ]+.$
+    | ^(cargo\ check | node\ (--check|-c) | (ba)?sh\ -n | g?cc | g\+\+ | clang\S* | javac | tsc)(\ |$)"""
 REDIRECTS_TO_FILE = r">(?!\s*(&[\d-]|/dev/null))"
 SUBSTITUTION = r"[$<>]\(|`"
 
@@ -2008,7 +2010,8 @@ NOT_FOUND = r"""(?mx) :\ No\ module\ named\ [\w.]+$ | :\ can't\ open\ file | no\
     | Start\ directory\ is\ not | Missing\ script: | no\ test\ specified | ENOENT.*package\.json | requireStack:\ \[\]
     | ^.\ tests\ 0$ | ^Could\ not\ find\ ' | could\ not\ find\ `Cargo | No\ rule\ to\ make\ target\ .(test|check)"""
 CUT_OFF = 141  # the status of a command that wrote to a closed pipe
-LABEL = r"(?im)(?:^(?:[^\w\n]|_)*|(?<=[.!:\u2010-\u2bff\ufe0f]) +[*_`]*| \(){}[*_`]*[ \t]*:(?:[*_]+(?=\s)|\*\*)?"
+LABEL = r"""(?imx) (?: ^(?:[^\w\n]|_)* | (?<=[.!:\u2010-\u2bff\ufe0f])\ +[*_`]* | \ \( )  # a line's or sentence's start
+    {} (?:\ \(\w+\))? [*_`]*[ \t]* : (?:[*_]+(?=\s)|\*\*)?"""
 HEADING = r"(?im)^(?:#+ +|\*\*)(Receipt|Unverified)\**[ \t]*$"
 NO_QUOTE = r"(?im)[\s*_`]*(none|n/a)[*_`.]*( *[(—–-].*)?$"
 FENCE = r"(?s)(```|~~~)(?:[\w-]*\n)?(.*?)(?:\1|$)"
