@@ -3357,7 +3357,10 @@ class Terminal:
 
     def press(self, key: str, text: str) -> None:
         editor, idle = self.answer if self.answering else self.editor, self.wanted and "text" not in self.wanted
-        self.quitting |= key == self.last_key == "cancel" or (key == "eof" and not editor.text)
+        again = key == self.last_key == "cancel"
+        self.quitting |= again or (key == "eof" and not editor.text)
+        if again and time.monotonic() < self.typed + 0.2:  # the agent is still acting on the first
+            return
         self.last_key, self.typed, self.hint = key, time.monotonic(), "Ctrl+C again quits" if key == "cancel" else ""
         if not idle and (key == "cancel" or (self.quitting and (self.wanted or self.screen.phase))):
             self.editor.set("\n".join(filter(None, [*self.queued, self.editor.text])))
@@ -3892,7 +3895,7 @@ def converse(options: argparse.Namespace) -> None:
         agent = start_agent(options, front)
         if RELEASES_URL and os.environ.get("CODEHAMR_NO_UPDATE_CHECK") != "1":
             background(lambda: announce_update(agent.places, front.emit))
-        with contextlib.suppress(KeyboardInterrupt):  # a second Ctrl+C, while the first is being handled
+        with contextlib.suppress(KeyboardInterrupt):  # Ctrl+C between two prompts, or twice in a row
             Conversation(agent, front).run(options.prompt)
         if agent.session.path and agent.session.steps:
             front.emit("info", text="Continue this session with: codehamr --resume")

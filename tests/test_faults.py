@@ -156,11 +156,17 @@ def test_two_instances_in_one_project_keep_their_own_conversations(project, serv
         name, count = "apple" if "apple" in flat(request) else "pear", flat(request).count("function_call_output")
         return write(f"{name}{count}", name) if count < 4 else GIVE_UP
 
+    def listing(_):  # both have loaded the old session before either adds to it
+        in_step.wait()
+        return {"data": [{"id": "scripted", "context_length": 65536}]}
+
     server.script(step)
+    server.pages["/v1/models"] = listing
     processes = [project.start(flags=f"--yolo -p {flags}", prompt=name) for name in ("apple", "pear")]
     errors = [process.communicate(timeout=120)[1] for process in processes]
     assert [process.returncode for process in processes] == [3, 3], errors
     assert b"not being saved" not in b"".join(errors)
+    del server.pages["/v1/models"]
     project.run(ANSWER, flags="-p --resume")
     assert len(project.results) == 4
     assert sum(name in flat(server.requests[-1]) for name in ("apple", "pear")) == 1
