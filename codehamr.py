@@ -1647,6 +1647,7 @@ PIPE = r"(?<![|>])\|(?!\|)"
 BACKGROUND_PIPE = PIPE + r"[^;\n]*[^&>|]&(?![&>])"
 HEADER = r"(?:for|case|select|eval) "
 ESCAPE_SEQUENCE = r"\x1b(?:\[[0-?]*[ -/]*[@-~]|[\]P^_][^\x07\x1b\n]*(?:\x07|\x1b\\)?|[ -/]*[0-~])"
+POLL = r"curl [^$]*"  # with a variable, each try may be another request
 INESSENTIAL = r"^(timeout \S+|time) |(?<=^python)3| (-[qvx]+|--tb=\w+)(?= |$)"
 BY_THE_USER = "interrupted by the user"
 MAX_REPORTS, MAX_LOOKS = 20_000, 16  # for one call; a long loop must not crawl
@@ -1833,9 +1834,9 @@ class Trace:
             if command.status == 0 and (blind or command.kind == "opaque"):
                 command.status = None
         found = [command for command in found if command.text.partition(" ")[0] not in functions]
-        if re.search(r"\b(until|while !) ", self.line):  # waiting for a server fails until it works
-            last_tries = {command.key: command for command in found}.values()
-            found = [command for command in found if command in last_tries or not command.text.startswith("curl ")]
+        if re.search(r"\b(until|while|for) ", self.line):  # waiting for a server fails until it works
+            last_tries = set({command.key: command for command in found}.values())
+            found = [command for command in found if command in last_tries or not re.fullmatch(POLL, command.text)]
         return found
 
 
@@ -3349,9 +3350,10 @@ class Terminal:
         """Gives the agent its next prompt, and lets a question take the keys if no typing is under way."""
         if self.wanted and self.quitting:
             self.reply(None)
-        elif "text" in self.wanted and not self.editor.text:
-            self.answering |= self.last_key == "enter" or time.monotonic() > self.typed + TYPING_PAUSE
-        elif self.wanted and "text" not in self.wanted and self.queued:
+        elif "text" in self.wanted:
+            at_rest = not self.editor.text and time.monotonic() > self.typed + TYPING_PAUSE
+            self.answering |= at_rest or self.last_key == "enter"
+        elif self.wanted and self.queued:
             self.screen.take("asked", {"text": self.editor.unfolded(self.queued[0], as_labels=True)})
             self.reply(self.editor.unfolded(self.queued.pop(0)))
 

@@ -168,7 +168,7 @@ def test_typing_that_empties_the_draft_for_a_moment_does_not_answer(project):
 
 def test_a_draft_keeps_the_keys_until_tab_and_comes_back_after_the_answer(project):
     reply, release = held(TOUCH)
-    with Screen(project, reply, GIVE_UP) as screen:
+    with Screen(project, reply, FIX, GIVE_UP) as screen:
         screen.enter("go")
         screen.type("delete th")
         release.set()
@@ -178,6 +178,7 @@ def test_a_draft_keeps_the_keys_until_tab_and_comes_back_after_the_answer(projec
         screen.see_draft("delete the|")
         screen.send(TAB)
         screen.answer(RUN, "y")
+        screen.answer("shop.py?", "y")  # one Tab serves for questions in a row
         screen.see_verdict()
         screen.see_draft("delete the|")
     assert made(project)
