@@ -1382,17 +1382,21 @@ def files_under(folder: Path) -> Iterator[str]:
 
 def stamps_of(folder: Path, names: Iterable[str]) -> dict[str, int]:
     """For each file, a number that any write changes."""
-    stamps, base = {}, os.path.join(folder, "")
-    for name in names:
-        try:
-            info = os.lstat(base + name)
-        except OSError:
-            continue
-        if not stat.S_ISDIR(info.st_mode):
-            stamps[name] = hash((info.st_ctime_ns, info.st_mtime_ns, info.st_size, info.st_ino))
-        elif os.path.exists(f"{base}{name}/.git"):  # a submodule
-            inner = stamps_of(folder / name, files_under(folder / name))
-            stamps |= {f"{name.rstrip('/')}/{file}": stamp for file, stamp in inner.items()}
+    stamps, base, handle = {}, os.path.join(folder, ""), None
+    with contextlib.ExitStack() as cleanup:
+        with contextlib.suppress(OSError):  # short paths are quicker, but Windows opens no folders
+            base, handle = "", os.open(folder, os.O_RDONLY)
+            cleanup.callback(os.close, handle)
+        for name in names:
+            try:
+                info = os.lstat(base + name, dir_fd=handle)
+            except OSError:
+                continue
+            if not stat.S_ISDIR(info.st_mode):
+                stamps[name] = hash((info.st_ctime_ns, info.st_mtime_ns, info.st_size, info.st_ino))
+            elif os.path.exists(folder / name / ".git"):  # a submodule
+                inner = stamps_of(folder / name, files_under(folder / name))
+                stamps |= {f"{name.rstrip('/')}/{file}": stamp for file, stamp in inner.items()}
     return stamps
 
 
@@ -1448,8 +1452,9 @@ class Watcher:
             self.settle(actor, name, self.digest(name, new[name]) if count < DIGESTS_PER_LOOK else new[name])
         for name in (young & new.keys()).difference(suspects):
             self.settle(actor, name, self.digest(name, new[name]))
-        for name in old.keys() - new.keys():
-            self.settle(actor, name, None)
+        if suspects or len(old) > len(new):
+            for name in old.keys() - new.keys():
+                self.settle(actor, name, None)
         self.stamps = new
 
     def look_at(self, actor: str, name: str) -> None:
