@@ -1638,7 +1638,7 @@ def command_kind(text: str, piped: str = "", depth: int = 0) -> str:
 
 def names_a_test(text: str) -> bool:
     """Of an inline script, only the project's modules that it loads count."""
-    if inline := re.match(rf"(?s)(.*?\b(?:{INTERPRETER}) (?:-\S* )*?)(?:-[cer] |<<)(.*)", text):
+    if inline := re.match(rf"(?s)(.*?\b(?:{INTERPRETER}) +(?:-\S* +)*?)(?:-[cer] |<<)(.*)", text):
         modules = modules_in(inline[2] if "<<" in text else unquoted(inline[2]))
         text = " ".join([inline[1], *set(modules) - {"pytest", "unittest"}])
     words = (word for word in text.split() if not re.match(NAMES_DATA, word))

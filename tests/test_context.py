@@ -223,6 +223,14 @@ def test_the_task_under_way_stays_the_latest_prompt_and_earlier_ones_stay_too(pr
         assert [item["content"] for item in request["input"] if item.get("role") == "user"] == ["Task A", TASK]
 
 
+def test_after_shrinking_the_model_still_knows_what_it_changed_and_last_tried(project, server):
+    project.configure(context_size=4096)
+    project.run(FIX, *reading(project, 40), GIVE_UP)
+    assert "price * count" not in flat(server.requests[-1])
+    assert "changed: shop.py" in flat(server.requests[-1])
+    assert all(f'chapter{number}\\"' in flat(request) for number, request in enumerate(server.requests[2:]))
+
+
 def test_a_receipt_survives_a_shrink(project):
     project.configure(context_size=4096)
     assert project.run(FIX, RUN_TEST, *reading(project, 20), CLAIM).verdict["status"] == "verified"
