@@ -260,7 +260,8 @@ class Places:
         self.root = next((folder for folder in upwards if os.path.exists(folder / ".git")), self.project)
         configs = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
         self.home = resolved(Path(os.path.expanduser(os.environ.get("CODEHAMR_HOME") or Path(configs, "codehamr"))))
-        self.user_config, self.project_config = self.home / "config.yaml", self.project / ".codehamr" / "config.yaml"
+        self.own_folder = self.project / ".codehamr"
+        self.user_config, self.project_config = self.home / "config.yaml", self.own_folder / "config.yaml"
 
     def read(self, path: Path, errors: str = "strict") -> str:
         """A settings file, or "" if there is none. Only the user's own may be a link to somewhere else."""
@@ -278,7 +279,7 @@ class Places:
 
     def own(self, name: str) -> Path:
         """A path under .codehamr/, which is private, ignores itself in git and holds no links."""
-        folder = self.project_config.parent
+        folder = self.own_folder
         if resolved(folder / name) != folder / name:
             raise OSError(f"{folder / name} is reached through a link")
         for parent in (folder, (folder / name).parent):
@@ -335,9 +336,9 @@ def parse_config(text: str, path: Path) -> Json:
             if not isinstance(node, yaml.MappingNode):
                 fail(node, f"{name} must be a mapping, with one indented 'key: value' a line")
             try:
-                return (
-                    json.loads(json.dumps(loader.construct_document(node))) if shape is dict else section(node, shape)
-                )
+                if shape is dict:
+                    return json.loads(json.dumps(loader.construct_document(node)))
+                return section(node, shape)
             except (ValueError, TypeError, LookupError, AttributeError):
                 fail(node, f"{name} holds a value that JSON has no form for; put it in quotes")
         if not isinstance(node, yaml.ScalarNode):
@@ -458,12 +459,13 @@ class Config:
         self.logging: bool = settings.get("logging", False)
         for fields in self.profiles.values():
             with contextlib.suppress(Failure, OSError):  # that is an error only once the profile is used
-                self.keep_secret(self.expand(fields.get("key", "")))
+                self.key_of(fields)
 
-    @staticmethod
-    def keep_secret(key: str) -> None:
+    def key_of(self, fields: Json) -> str:
+        key = self.expand(fields.get("key", ""))
         if len(key) >= 12:  # shorter ones are stand-ins such as "ollama", and ordinary words
             SECRETS.add(key)
+        return key
 
     def source(self, name: str) -> Path:
         in_users = name in self.user.get("models", {}) and name not in self.project.get("models", {})
@@ -498,10 +500,9 @@ class Config:
         cloned = self.source(name) == self.places.project_config and (variables or not (url or on_this_machine(base)))
         if confirm and (cloned or any(not os.environ.get(found) for found in VARIABLE.findall(fields["url"]))):
             self.require_trust({"url": fields["url"], "host": urlsplit(base).netloc, "variables": variables}, confirm)
-        key = self.expand(fields.get("key", ""))
+        key = self.key_of(fields)
         if not re.fullmatch(r"[ -~]*", key):
             raise Failure(f"{where}: the key holds a line break or another character that no key has. Copy it again.")
-        self.keep_secret(key)
         most = int(number_from_environment("CODEHAMR_MAX_TOKENS", int, "8192")) or fields.get("max_tokens", 0)
         window, base = fields.get("context_size") or DEFAULT_WINDOW, base.removesuffix("/v1") + "/v1"
         return Profile(name, self.expand(fields["llm"]), base, key, window, most, fields.get("extra", {}))
@@ -602,10 +603,10 @@ def open_url(url: str, body: bytes | None, key: str, connected: Callable[[socket
     class Transport(urllib.request.AbstractHTTPHandler):
         def http_open(self, request: urllib.request.Request) -> http.client.HTTPResponse:
             def connect(host: str, **options: Any) -> http.client.HTTPConnection:
-                if request.type == "https":
-                    options["context"] = tls_context()
-                kind = http.client.HTTPSConnection if request.type == "https" else http.client.HTTPConnection
-                connection = kind(host, **options)
+                if request.type == "http":
+                    connection = http.client.HTTPConnection(host, **options)
+                else:
+                    connection = http.client.HTTPSConnection(host, context=tls_context(), **options)
                 connection.response_class = Response
                 return connection
 
@@ -823,11 +824,9 @@ class Client:
         self.lacks_model = not self.mine(listed, "id")
         return listed
 
-    def is_mine(self, name: str) -> bool:
-        return name.lower() in (self.profile.model.lower(), f"{self.profile.model}:latest".lower())
-
     def mine(self, entries: list[Any], key: str) -> Json:
-        return next((entry for entry in entries if self.is_mine(pick(str, entry, key))), {})
+        model = self.profile.model.lower()
+        return next((entry for entry in entries if pick(str, entry, key).lower() in (model, f"{model}:latest")), {})
 
     def survey(self, emit: Emit) -> None:
         """Learns the window that is really served. Ollama is asked every turn, since it unloads and may restart."""
@@ -889,8 +888,7 @@ class Client:
         """The smallest request, dropped at its first output: it proves a key, or fills the server's prompt cache."""
         body = self.request(fields, [*items, message("user", "hi")], 16) | {"max_output_tokens": 16}
         pieces = download(f"{self.profile.url}/responses", lambda: self.patience, body, self.profile.key)
-        with contextlib.suppress(Overflow):
-            Reply().read(stream_events(pieces), 0, lambda *_, **__: None)
+        Reply().read(stream_events(pieces), 0, lambda *_, **__: None)
 
     def probe(self) -> None:
         """Only inference proves a key, since model lists are often public."""
@@ -1457,20 +1455,11 @@ class Watcher:
                 self.settle(actor, name, None)
         self.stamps = new
 
-    def look_at(self, actor: str, name: str) -> None:
-        self.stamps.pop(name, None)
-        self.stamps.update(stamps_of(self.root, [name]))
-        self.settle(actor, name, self.digest(name, self.stamps[name]) if name in self.stamps else None)
-
-    @contextlib.contextmanager
-    def writing(self, name: str | None) -> Iterator[None]:
+    def look_at(self, actor: str, name: str | None) -> None:
         if name:
-            self.look_at("user", name)
-        try:
-            yield
-        finally:
-            if name:
-                self.look_at("tool", name)
+            self.stamps.pop(name, None)
+            self.stamps.update(stamps_of(self.root, [name]))
+            self.settle(actor, name, self.digest(name, self.stamps[name]) if name in self.stamps else None)
 
     def settle(self, actor: str, name: str, digest: int | None) -> None:
         before = self.digests.get(name)
@@ -1730,6 +1719,7 @@ class Trace:
     def __init__(self, line: str, watcher: Watcher, output: Output) -> None:
         self.line, self.watcher, self.output = line, watcher, output
         self.shells: dict[str, list[Command]] = {}
+        self.children: dict[str, list[str]] = {}
         self.endings: dict[str, Command] = {}
         self.commands: list[Command] = []
         self.actor = "user"  # who has been acting since the last look
@@ -1767,6 +1757,8 @@ class Trace:
         command.clock, command.preface = len(self.watcher.journal), self.printed
         earlier.append(command)
         self.commands.append(command)
+        if len(earlier) == 1:  # only now, since Ctrl+C during the look would leave a subshell with no command
+            self.children.setdefault(shell.rpartition("/")[0], []).append(shell)
 
     def take(self, report: bytes) -> bytes:
         fields = report.decode(errors="replace").split("\1", 6)
@@ -1820,13 +1812,6 @@ class Trace:
         for child, host in substitutions:
             assigns = host and re.fullmatch(r"""\w+="?(\$\([^()]*\)|`[^`]*`)"?""", host.text)
             self.resolve(child, host.status if host and assigns else None, detached or bool(host and host.detached))
-
-    @functools.cached_property
-    def children(self) -> dict[str, list[str]]:
-        found: dict[str, list[str]] = {}
-        for shell in self.shells:
-            found.setdefault(shell.rpartition("/")[0], []).append(shell)
-        return found
 
     def checks(self, exit_status: int) -> list[Command]:
         """The checks that ran in the foreground. A function or eval reports only the last status of a pipeline."""
@@ -2110,15 +2095,13 @@ class Ledger:
 
     def record(self, run: Run) -> Run:
         fault = fault_of(run) if run.stopped or not run.status else ""
-        status_line = f"[exit status {run.status}]"
-        if fault:
-            status_line = f"[exit status {run.status}{':' if run.status else ', but'} {fault}]"
+        remark = f"{':' if run.status else ', but'} {fault}" if fault else ""
         ran = [check for check in run.checks if check.status not in (126, 127)]
         not_found = len(re.findall(NOT_FOUND, run.output)) if len(run.output) < 2000 else 0
         passed = [check for check in ran if not check.status]
         if not_found < len(ran):  # a runner that found no tests is neither red nor green
             self.history += passed if not_found >= len(ran) - len(passed) else ran
-        self.runs.append(run._replace(output=f"{run.output.rstrip()}\n{status_line}".lstrip("\n")))
+        self.runs.append(run._replace(output=f"{run.output.rstrip()}\n[exit status {run.status}{remark}]".lstrip("\n")))
         return self.runs[-1]
 
     def still_red(self) -> list[Command]:
@@ -2329,7 +2312,7 @@ class Session:
         return path
 
     def resume(self) -> None:
-        files = [path for path in self.places.project.glob(".codehamr/sessions/*.jsonl") if resolved(path) == path]
+        files = [path for path in self.places.own_folder.glob("sessions/*.jsonl") if resolved(path) == path]
         if not files:
             raise Failure("This project has no session to resume. Leave out --resume to begin one.")
         records = json_lines(latest := max(files, key=lambda path: path.stat().st_mtime_ns))
@@ -2348,22 +2331,12 @@ class Session:
         for step in self.steps:
             own = step.author == identity
             items += step.items if own else [item for item in step.items if item["type"] != "reasoning"]
-            for call_id in step.unanswered:
-                items.append(result_item(call_id, INTERRUPTED))
+            items += [result_item(call_id, INTERRUPTED) for call_id in step.unanswered]
         return items
 
 
 # ━━ 14 Context ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
 # Each request is the last one plus new items, so the server's cache holds, until one large shrink makes room.
-
-
-def without_oldest(steps: list[Step], candidates: list[Step], excess: float) -> list[Step]:
-    gone = set()
-    for step in candidates:
-        if excess > 0:
-            gone.add(step)
-            excess -= step.weight
-    return [step for step in steps if step not in gone]
 
 
 def shrunk(steps: list[Step], budget: float) -> list[Step]:
@@ -2384,7 +2357,10 @@ def shrunk(steps: list[Step], budget: float) -> list[Step]:
         excess = weight_of(kept) - budget / 2
     elif weight_of(stubs) > budget / 3:
         excess = max(excess, weight_of(stubs) - budget / 6)
-    kept = without_oldest(kept, stubs + prompts, excess)
+    for step in stubs + prompts:
+        if excess > 0:
+            kept.remove(step)
+            excess -= step.weight
     return list(itertools.dropwhile(lambda step: step.author != "user", kept))
 
 
@@ -2490,6 +2466,7 @@ class Agent:
         self.places = Places()
         self.config = Config(self.places)
         self.gate = Gate(options.yolo, options.readonly, ask, self.emit)
+        self.confirm = None if options.yolo else ask
         self.watcher = Watcher(self.places)
         self.ledger = Ledger(self.watcher)
         named = options.model in self.config.profiles
@@ -2504,11 +2481,9 @@ class Agent:
                 write_whole(self.places.own("log.txt"), b"", 0o600)
                 self.log = True
 
-    def profile(self, name: str, model: str = "", url: str = "", config: Config | None = None) -> Profile:
-        return (config or self.config).profile(name, None if self.options.yolo else self.gate.ask, model, url)
-
     def use(self, name: str, model: str = "", config: Config | None = None) -> None:
-        self.client = Client(self.profile(name, model, self.url if name == self.first_profile else "", config))
+        url = self.url if name == self.first_profile else ""
+        self.client = Client((config or self.config).profile(name, self.confirm, model, url))
         self.context = Context(self.session, self.client, self.watcher, self.emit)
 
     def new_session(self) -> Session:
@@ -2694,8 +2669,11 @@ class Agent:
         if current_text(file) != before:
             raise Failure(f"{shown} changed while the user was being asked. Read it again.")
         file.parent.mkdir(parents=True, exist_ok=True)
-        with self.watcher.writing(name):
+        self.watcher.look_at("user", name)
+        try:
             write_whole(file, data)
+        finally:
+            self.watcher.look_at("tool", name)
         added, removed = (sum(row[0] == sign for row in rows) for sign in "+-")
         return f"{'Created' if before is None else 'Changed'} {shown}: {added} lines added, {removed} removed."
 
@@ -2952,8 +2930,8 @@ def fitting(text: str, width: int) -> int:
 
 
 class Editor:
-    def __init__(self, history: list[str]) -> None:
-        self.history, self.pastes = history, list[str]()
+    def __init__(self) -> None:
+        self.history, self.pastes = list[str](), list[str]()
         self.text, self.at, self.killed = "", 0, ""
         self.recalled, self.draft = 0, ""  # how far back in the history, and what was being typed before
         self.cycle: list[str] = []
@@ -3232,7 +3210,7 @@ class Terminal:
         import termios
 
         self.screen, self.cooked, self.lock = Screen(), termios.tcgetattr(0), threading.RLock()
-        self.keys, self.editor, self.answer = Keys(self.screen.code), Editor([]), Editor([])
+        self.keys, self.editor, self.answer = Keys(self.screen.code), Editor(), Editor()
         self.events: queue.SimpleQueue[tuple[str, Json]] = queue.SimpleQueue()
         self.wakeup, self.waker = os.pipe()
         self.wanted: Json = {}  # what the agent waits for: a prompt, or the answer to a question with this "text"
@@ -3329,7 +3307,7 @@ class Terminal:
             self.screen.take(kind, event)
             self.closed |= kind == "close"
             if "replies" in event:
-                self.wanted, self.answering, self.answer = event, False, Editor([])
+                self.wanted, self.answering, self.answer = event, False, Editor()
             elif kind == "continue":
                 self.set_raw(True)
         self.hand_out()
@@ -3397,7 +3375,7 @@ class Terminal:
         text, (asked, choices, _) = self.answer.unfolded(self.answer.text), self.wanted["text"].partition(" [y]es")
         if choices and not re.fullmatch(ANSWERS, text.strip()):
             self.editor.set(self.editor.text + self.editor.folded(text))
-            self.answer, self.hint = Editor([]), "Answer with one of the letters, then Enter"
+            self.answer, self.hint = Editor(), "Answer with one of the letters, then Enter"
             return
         self.screen.take("answer", {"text": f"{asked} {'' if self.wanted['secret'] else text}"})
         self.screen.phase_began = time.monotonic()
@@ -3437,7 +3415,7 @@ Ctrl+C cancels the turn, and quits if pressed again. Ctrl+D quits."""
 class Conversation:
     def __init__(self, agent: Agent, front: Plain | Terminal) -> None:
         self.agent, self.front, self.warmed, self.cancelled = agent, front, False, False
-        self.first_run = not agent.config.user and not (agent.places.project / ".codehamr" / "sessions").exists()
+        self.first_run = not agent.config.user and not (agent.places.own_folder / "sessions").exists()
         self.first_run &= agent.config.project == parse_config(FIRST_CONFIG, agent.places.project_config)
         self.commands: dict[str, tuple[Callable[[str], object], str, str]] = {
             "/models": (self.models, "[NAME | --default]", "list profiles, select one, or set your default"),
@@ -3447,7 +3425,7 @@ class Conversation:
             "/help": (self.help, "", "show commands and keys"),
             "/exit": (self.exit, "", "quit"),
         }
-        path = agent.places.project / ".codehamr" / "history"
+        path = agent.places.own_folder / "history"
         saved = json_lines(path) if resolved(path) == path else ()
         self.history = [entry for entry in saved if isinstance(entry, str)]
         if isinstance(front, Terminal):
@@ -3549,7 +3527,8 @@ class Conversation:
             try:
                 client.probe()
             except ServerError as error:
-                outcome.extend([error] if client.profile.key or error.status in (0, 401, 403) else [])
+                if client.profile.key or error.status in (0, 401, 403):
+                    outcome.append(error)
 
         def report() -> None:
             thread.join()
@@ -3661,7 +3640,8 @@ class Conversation:
     def models(self, argument: str) -> None:
         config, profile = self.agent.config, self.agent.client.profile
         if argument == "--default":
-            saved = self.agent.profile(profile.name)  # the user's folder is trusted, so the file's own url must be too
+            # The user's folder is trusted, so the file's own url must be too.
+            saved = config.profile(profile.name, self.agent.confirm)
             chosen = {} if saved.model == profile.model else {"llm": profile.model}
             self.make_default(profile.name, config.profiles[profile.name] | chosen)
         elif argument:
@@ -3757,7 +3737,8 @@ def update() -> str:
     sums, data = release_file("SHA256SUMS").decode(errors="replace"), release_file(name)
     if not re.search(rf"(?m)^{hashlib.sha256(data).hexdigest()} [ *]{re.escape(name)}\s*$", sums):
         raise Failure(f"The download of {name} is cut or altered: its SHA-256 sum is wrong. Nothing was changed.")
-    trial, aside = (program.with_name(form.format(program.name, os.getpid())) for form in (".{1}-{0}", "{0}.{1}.old"))
+    trial = program.with_name(f".{os.getpid()}-{program.name}")
+    aside = program.with_name(f"{program.name}.{os.getpid()}.old")
     try:
         write_whole(trial, data)
         trial.chmod(stat.S_IMODE(program.stat().st_mode))
@@ -3838,13 +3819,12 @@ def parse_arguments() -> argparse.Namespace:
         if len(piped) > MAX_PROMPT_BYTES:
             raise Failure(f"The piped input is over the limit of {MAX_PROMPT_BYTES // MIB} MiB. Name a file instead.")
         options.prompt = f"{options.prompt}\n\n{piped.decode('utf-8-sig', 'replace')}".strip("\n")
-    for wrong, problem in (
-        (options.json and not options.print, "--json needs -p"),
-        (options.print and not options.prompt.strip(), "-p needs a prompt, as an argument or piped in"),
-        (options.max_steps < 1, "--max-steps must be at least 1"),
-    ):
-        if wrong:
-            refuse(problem)
+    if options.json and not options.print:
+        refuse("--json needs -p")
+    if options.print and not options.prompt.strip():
+        refuse("-p needs a prompt, as an argument or piped in")
+    if options.max_steps < 1:
+        refuse("--max-steps must be at least 1")
     return options
 
 
