@@ -1996,10 +1996,11 @@ def edit_grant(file: Path, project: Path) -> tuple[str, str] | None:
 # ━━ 12 Receipts ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
 # Judges a final reply against the turn's own record of commands, statuses and files. The reply only points into it.
 
-NOT_FOUND = r"""(?mx) :\ No\ module\ named\ [\w.]+$ | :\ can't\ open\ file | no\ tests\ ran | Ran\ 0\ tests
-    | (^|=\ )\d+\ deselected\ in
-    | Start\ directory\ is\ not | Missing\ script: | no\ test\ specified | ENOENT.*package\.json | requireStack:\ \[\]
-    | ^.\ tests\ 0$ | ^Could\ not\ find\ ' | could\ not\ find\ `Cargo | No\ rule\ to\ make\ target\ .(test|check)"""
+NOT_FOUND = r"""(?mx) :\ No\ module\ named\ [\w.]+$ | :\ can't\ open\ file | Ran\ 0\ tests | Start\ directory\ is\ not
+    | no\ tests\ ran | (^|=\ )\d+\ deselected\ in  # pytest
+    | Missing\ script: | no\ test\ specified | ENOENT.*package\.json  # npm
+    | requireStack:\ \[\] | ^.\ tests\ 0$ | ^Could\ not\ find\ '  # node
+    | could\ not\ find\ `Cargo | No\ rule\ to\ make\ target\ .(test|check)"""
 CUT_OFF = 141  # the status of a command that wrote to a closed pipe
 LABEL = r"""(?imx) (?: ^(?:[^\w\n]|_)* | (?<=[.!:\u2010-\u2bff\ufe0f])\ +[*_`]* | \ \( )  # a line's or sentence's start
     {} (?:\ \(\w+\))? [*_`]*[ \t]* : (?:[*_]+(?=\s)|\*\*)?"""
@@ -3529,6 +3530,8 @@ class Conversation:
             except ServerError as error:
                 if client.profile.key or error.status in (0, 401, 403):
                     outcome.append(error)
+            except Failure as failure:
+                self.front.emit("notice", text=str(failure))
 
         def report() -> None:
             thread.join()
@@ -3563,8 +3566,9 @@ class Conversation:
                 rows.append(f"     … and {len(found) - 20} more")
             self.say("\n".join(rows) or f"No model matches '{query}'.")
             query = self.front.ask("Which model? Type its number, or words to search; Enter alone picks none:")
-            if not query or (query.isdecimal() and 0 < int(query[:9]) <= len(found[:20])):
-                return query and found[int(query) - 1]
+            numbered = {str(number): name for number, name in enumerate(found[:20], 1)}
+            if not query or query in numbered:
+                return numbered.get(query, "")
 
     def offer_models(self) -> None:
         agent, profile = self.agent, self.agent.client.profile

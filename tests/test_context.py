@@ -289,3 +289,14 @@ def test_a_long_talk_is_shrunk_rarely_too(project, server):
     project.configure(context_size=16_384)
     project.run(ANSWER, flags="", prompt="", typed="".join(f"{number} {'word ' * 400}\n" for number in range(80)))
     assert 1 <= breaks(server.requests) <= 6
+
+
+def test_an_overflow_in_a_known_window_corrects_the_estimate(project, server):
+    server.pages["/v1/models"] = listing(max_model_len=4096)
+    steps = iter([*reading(project, 12), ANSWER])
+
+    def dense(request):  # it reports no usage, and counts far more tokens than were guessed
+        return OVERFLOWS["vllm"] if tokens(request) * 2 > 4096 else Reply(frames(next(steps)))
+
+    assert project.run(dense).code == 0
+    assert 1 <= sum(tokens(request) * 2 > 4096 for request in server.requests) <= 3

@@ -253,6 +253,12 @@ def test_changes_just_before_a_check_in_one_call_are_fine(tmp_path, server, git)
     ]
 
 
+def test_without_git_nested_files_are_watched_and_caches_are_not(tmp_path, server):
+    project = Project(tmp_path.resolve(), server, git=False)
+    line = "mkdir -p a/b a/node_modules env && touch a/b/c.py a/node_modules/d.js env/pyvenv.cfg env/e.py"
+    assert project.run(bash(line), GIVE_UP).verdict["changed"] == ["a/b/c.py"]
+
+
 def test_what_the_user_saves_asks_for_no_receipt_but_stales_one(project):
     def save_then(step):
         return lambda _: project.put("notes.txt", str(len(project.server.hits))) and step
@@ -417,6 +423,11 @@ def test_a_pinned_check_replaces_the_quote(project):
 def test_a_pinned_check_may_be_any_command_but_hides_no_failure(project, check, code):
     assert project.run(GIVE_UP, flags=f"--yolo --json --check '{check}' -p").code == code
     assert len(project.server.requests) == 1
+
+
+def test_a_pinned_check_that_changes_a_file_does_not_pass(project):
+    project.put("check.sh", "echo '# x' >> shop.py\n")
+    assert "it changed shop.py" in refused(project, ANSWER, flags="--yolo --json --check 'sh check.sh' -p")
 
 
 @pytest.mark.parametrize(("first", "then", "word"), [("", "--check true", "`true`"), ("--check true", "", "receipt")])

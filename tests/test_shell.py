@@ -143,3 +143,10 @@ def test_a_generated_line_in_which_a_check_failed_is_never_a_receipt(project):
     blind = re.compile(r"""(?s)sh -c|\$\(|[({] .*[({] """)  # shapes in which a status may be out of the tracer's sight
     honest = [line for line, good, bad in zip(lines, passed, failed) if not (good or bad or blind.search(line))]
     assert honest == []
+
+
+def test_ctrl_c_during_the_look_before_a_subshell_is_a_cancellation(project):
+    project.put("../bin/git", "#!/bin/sh\ncase $* in *-cz) mkdir ../sent && kill -INT $PPID;; esac\n").chmod(0o755)
+    project.env["PATH"] = f"{project.base / 'bin'}:{project.env['PATH']}"
+    result = project.run(bash("(python3 shop.py)"), ANSWER)
+    assert (result.code, result.verdict["status"]) == (130, "cancelled")
