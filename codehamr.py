@@ -1067,7 +1067,7 @@ def call_starts(text: str) -> Iterator[int]:
     """Where a call could begin. One in a fence, a block quote or an indented block is only quoted."""
     for start in itertools.islice(re.finditer(CALL_START, text), 50):
         line_start = text.rfind("\n", 0, start.start()) + 1
-        if not in_fence(text, line_start) and not re.match(r" *>| {4}|\t", text[line_start : start.end()]):
+        if not in_fence(text, start.start()) and not re.match(r" *>| {4}|\t", text[line_start : start.end()]):
             yield start.start()
 
 

@@ -153,6 +153,7 @@ QUOTED = {
     "words follow": f"<tool_call>{AS_JSON}</tool_call>\nis what such a call looks like.",
     "in a block quote": f"The README says:\n> <tool_call>{AS_JSON}</tool_call>",
     "indented": f"For example:\n\n    {AS_JSON}",
+    "in a fence opened on its line": f"```xml <tool_call>{AS_JSON}</tool_call>",
     "in a tilde fence": f"Like this:\n~~~\n{AS_JSON}",
     "other json": '{"name": "shop", "arguments": {"path": "new.txt"}}',
 }
