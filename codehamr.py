@@ -335,10 +335,10 @@ def parse_config(text: str, path: Path) -> Json:
         if shape not in (str, int, bool):
             if not isinstance(node, yaml.MappingNode):
                 fail(node, f"{name} must be a mapping, with one indented 'key: value' a line")
-            try:
-                if shape is dict:
-                    return json.loads(json.dumps(loader.construct_document(node)))
+            if shape is not dict:
                 return section(node, shape)
+            try:
+                return json.loads(json.dumps(loader.construct_document(node)))
             except (ValueError, TypeError, LookupError, AttributeError):
                 fail(node, f"{name} holds a value that JSON has no form for; put it in quotes")
         if not isinstance(node, yaml.ScalarNode):
@@ -738,6 +738,10 @@ def stream_events(pieces: Iterable[bytes]) -> Iterator[Json]:
         raise ServerError(404, opening.decode(errors="replace"))
 
 
+def status_of(event: Json) -> str:
+    return pick(str, event, "response", "status")
+
+
 class Reply:
     """One response, put together from its events."""
 
@@ -751,7 +755,7 @@ class Reply:
     def read(self, events: Iterable[Json], most_characters: int, emit: Emit) -> None:
         streamed = delivered = 0
         for event in events:
-            kind, response = pick(str, event, "type"), pick(dict, event, "response")
+            kind = pick(str, event, "type")
             self.began = self.began or time.monotonic()
             if kind in DELTAS:
                 emit(DELTAS[kind], text=(delta := pick(str, event, "delta")))
@@ -763,12 +767,12 @@ class Reply:
             elif kind == "response.output_item.done":
                 self.items.append(pick(dict, event, "item"))
                 delivered += len(str(self.items[-1]))
-            elif event.get("error") or kind.endswith(("error", ".failed")) or response.get("status") == "failed":
-                code = pick(int, event, "error", "code") or pick(int, response, "error", "code")
+            elif event.get("error") or kind.endswith(("error", ".failed")) or status_of(event) == "failed":
+                code = pick(int, event, "error", "code") or pick(int, event, "response", "error", "code")
                 raise ServerError(code or 500, json.dumps(event))
             elif kind in ENDINGS:
-                self.finish(response, emit)
-                self.cut = kind == "response.incomplete" or response.get("status") == "incomplete"
+                self.finish(pick(dict, event, "response"), emit)
+                self.cut = kind == "response.incomplete" or status_of(event) == "incomplete"
                 return
             if streamed > most_characters or delivered > MAX_EVENT_BYTES:  # a server that ignores the cap
                 self.cut, self.items = True, []
@@ -1216,9 +1220,10 @@ def replace_lines(text: str, old: str, new: str) -> str | None:
     ending = "\r" if lines[min(first, len(lines) - 2)].endswith("\r") else ""
     last_ending = "\r" if actual[-1].endswith("\r") else ""
     actual[-1] = actual[-1].removesuffix("\r") + ending
-    reindent, matched = reindenter(quoted, actual), "".join(actual)
+    reindent = reindenter(quoted, actual)
+    straight = straightened("\n".join(wanted), old, "".join(actual)).split("\n")
     for change, start, end, new_start, new_end in difflib.SequenceMatcher(None, quoted, wanted).get_opcodes():
-        fresh = [reindent(straightened(line, old, matched)) + ending for line in wanted[new_start:new_end]]
+        fresh = [reindent(line) + ending for line in straight[new_start:new_end]]
         result += actual[start:end] if change == "equal" else fresh
     if result:
         result[-1] = result[-1].removesuffix("\r") + last_ending
@@ -1602,14 +1607,14 @@ def inline_script(words: list[str], option: str, standard_input: str) -> str | N
 def command_kind(text: str, piped: str = "", depth: int = 0) -> str:
     """`piped` is the line that feeds it through a pipe, if one does."""
     document = re.search(r"(?s)(?<!<)<<-? *['\"]?(\w+)[^\n]*\n(.*?)(?:\n\s*\1\s*)?$", text)
-    head, fed = (text[: document.start(2)], document[2]) if document else (text, unquoted(piped))
+    head, fed = (text[: document.start(2)], document[2]) if document else (text, "")
     words = program_words(head)
     program = words[0].rpartition("/")[2]
     line = " ".join([program, *words[1:]])
     known = words[0] == program or re.match(SYSTEM_FOLDER, words[0])
     reads_file = re.search(r"^xargs | < ", head)
     if re.fullmatch(r"(ba|da|z|k)?sh", program) and depth < 5:
-        script = None if reads_file else inline_script(words, r"-\w*c\w*", fed if document else "")
+        script = None if reads_file else inline_script(words, r"-\w*c\w*", fed)
         return "check" if script is None else line_kind(script, depth)
     if program == "find" and (run := re.search(r" -exec (.*) \{\} \+$", line)):  # with +, find fails if it does
         return command_kind(f"{run[1]} file")
@@ -1620,7 +1625,7 @@ def command_kind(text: str, piped: str = "", depth: int = 0) -> str:
     if re.search(ONLY_ASKS, line) and ("test" in line or not re.search(r"\.(py|js|ts|rb|sh) ", line)):
         return "change"  # but the project's own script runs its code even for --help
     if re.fullmatch(INTERPRETER, program) and not reads_file:
-        script = inline_script(words, r"-[A-Za-z]?[ceEpr]|--eval|eval", fed)
+        script = inline_script(words, r"-[A-Za-z]?[ceEpr]|--eval|eval", fed if document else unquoted(piped))
         return "check" if script is None else script_kind(script)
     return "check"
 
@@ -1719,7 +1724,6 @@ class Trace:
     def __init__(self, line: str, watcher: Watcher, output: Output) -> None:
         self.line, self.watcher, self.output = line, watcher, output
         self.shells: dict[str, list[Command]] = {}
-        self.children: dict[str, list[str]] = {}
         self.endings: dict[str, Command] = {}
         self.commands: list[Command] = []
         self.actor = "user"  # who has been acting since the last look
@@ -1757,8 +1761,6 @@ class Trace:
         command.clock, command.preface = len(self.watcher.journal), self.printed
         earlier.append(command)
         self.commands.append(command)
-        if len(earlier) == 1:  # only now, since Ctrl+C during the look would leave a subshell with no command
-            self.children.setdefault(shell.rpartition("/")[0], []).append(shell)
 
     def take(self, report: bytes) -> bytes:
         fields = report.decode(errors="replace").split("\1", 6)
@@ -1772,6 +1774,14 @@ class Trace:
         else:
             self.begin(Command(text.replace("\2", "\n"), folder, statuses, job, function), shell)
         return b"y"
+
+    @functools.cached_property
+    def children(self) -> dict[str, list[str]]:
+        found: dict[str, list[str]] = {}
+        for shell, commands in self.shells.items():
+            if commands:  # Ctrl+C during a look can leave a subshell with none
+                found.setdefault(shell.rpartition("/")[0], []).append(shell)
+        return found
 
     def sort_out(self, shell: str) -> tuple[list[Element], list[tuple[str, Command | None]]]:
         """A shell's commands and subshells in the order they began; and apart, each $(...) with its command."""
@@ -1843,7 +1853,7 @@ class Run(NamedTuple):
     stopped: str  # why the program ended it, if it did
     checks: list[Command]
     prose: str  # the text of its other commands, where the model's own words can be
-    printed: str | None  # its output up to where it went on to show files, if it did
+    before_files: str | None  # its output up to where it went on to show files, if it did
 
 
 def readable(descriptors: list[int], seconds: float) -> list[int]:
@@ -2050,7 +2060,7 @@ def quoted_line(reading: list[str], output: str, but_not_in: str = "") -> str:
 def evidence(line: str, run: Run) -> str:
     """The quoted line; or the status line, if those are the model's own words or come from an old file."""
     words, own_words = (set(re.findall(r"[^\W\d]+", text)) for text in (line, run.prose))
-    foreign = (words and words <= own_words) or (run.printed is not None and line not in run.printed)
+    foreign = (words and words <= own_words) or (run.before_files is not None and line not in run.before_files)
     return run.output.rpartition("\n")[2] if foreign else line
 
 
@@ -2773,6 +2783,10 @@ def put_lines(stream: IO[str], lines: list[Line]) -> None:
         put(stream, "".join(printable("".join(text for _, text in line)) + "\n" for line in lines))
 
 
+def misses_the_choices(question: str, answer: str) -> bool:
+    return " [y]es" in question and not re.fullmatch(ANSWERS, answer)
+
+
 def typed_ahead() -> str:
     """The whole lines that wait at the keyboard."""
     if not sys.stdin.isatty():
@@ -2828,7 +2842,7 @@ class Plain:
 
             return getpass.getpass(f"{question} ").strip()
         answer = self.read_line(question).rstrip()
-        if "[y]es" in question and not sys.stdin.isatty() and not re.fullmatch(ANSWERS, answer):
+        if not sys.stdin.isatty() and misses_the_choices(question, answer):
             self.emit("notice", text="The piped line is no answer, so no more are read. To send piped text, add -p.")
             self.ended = True  # it is data, and a later line of it must not approve anything
             raise EOFError
@@ -2947,11 +2961,11 @@ class Editor:
         return chr(FOLDED + len(self.pastes) - 1)
 
     def unfolded(self, text: str, as_labels: bool = False) -> str:
-        for number, paste in enumerate(self.pastes):
-            if (mark := chr(FOLDED + number)) in text:
-                label = f"[pasted {len(paste.splitlines()):,} lines, {len(paste):,} characters]"
-                text = text.replace(mark, label if as_labels else paste)
-        return text
+        def shown(paste: str) -> str:
+            return f"[pasted {len(paste.splitlines()):,} lines, {len(paste):,} characters]" if as_labels else paste
+
+        marked = enumerate(self.pastes, FOLDED)
+        return text.translate({mark: shown(paste) for mark, paste in marked if chr(mark) in text})
 
     def layout(self, width: int, secret: bool = False) -> tuple[list[list[tuple[int, str]]], int]:
         """Rows of (place in the draft, what to draw there), each line ending in a blank; and the cursor's row."""
@@ -3373,8 +3387,8 @@ class Terminal:
 
     def submit_answer(self) -> None:
         """Words that answer no yes-or-no question were meant for the draft, and go there."""
-        text, (asked, choices, _) = self.answer.unfolded(self.answer.text), self.wanted["text"].partition(" [y]es")
-        if choices and not re.fullmatch(ANSWERS, text.strip()):
+        text, asked = self.answer.unfolded(self.answer.text), self.wanted["text"].partition(" [y]es")[0]
+        if misses_the_choices(self.wanted["text"], text.strip()):
             self.editor.set(self.editor.text + self.editor.folded(text))
             self.answer, self.hint = Editor(), "Answer with one of the letters, then Enter"
             return
@@ -3561,12 +3575,12 @@ class Conversation:
             found = [name for name in names if all(word in name.lower() for word in query.lower().split())]
             if query in names or (query and len(found) == 1):
                 return query if query in names else found[0]
-            rows = [f"{number:>3}  {name}" for number, name in enumerate(found[:20], 1)]
+            numbered = {str(number): name for number, name in enumerate(found[:20], 1)}
+            rows = [f"{number:>3}  {name}" for number, name in numbered.items()]
             if len(found) > 20:
                 rows.append(f"     … and {len(found) - 20} more")
             self.say("\n".join(rows) or f"No model matches '{query}'.")
             query = self.front.ask("Which model? Type its number, or words to search; Enter alone picks none:")
-            numbered = {str(number): name for number, name in enumerate(found[:20], 1)}
             if not query or query in numbered:
                 return numbered.get(query, "")
 

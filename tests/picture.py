@@ -31,7 +31,7 @@ def capture():
         project.env["COLUMNS"] = "60"
         with Screen(project, *STEPS, flags="--yolo", columns=COLUMNS, lines=60) as screen:
             assert screen.turn("Fix total() in shop.py") == "VERIFIED"
-            screen.until(lambda: screen.read(0.3) or True)
+            screen.read(0.3)
             return screen.cells[4:]  # the rows above name the scratch folder
 
 
