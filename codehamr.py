@@ -1648,6 +1648,8 @@ HEADER = r"(?:for|case|select|eval) "
 ESCAPE_SEQUENCE = r"\x1b(?:\[[0-?]*[ -/]*[@-~]|[\]P^_][^\x07\x1b\n]*(?:\x07|\x1b\\)?|[ -/]*[0-~])"
 POLL = r"curl [^$]*"  # with a variable, each try may be another request
 INESSENTIAL = r"^(timeout \S+|time) |(?<=^python)3| (-[qvx]+|--tb=\w+)(?= |$)"
+SHOWS_A_FILE = r"(cat|tail|head|grep|sed) "
+SAVES_OUTPUT = rf"{REDIRECTS_TO_FILE}|\btee "  # then a file that is shown may be the check's own output
 BY_THE_USER = "interrupted by the user"
 MAX_REPORTS, MAX_LOOKS = 20_000, 16  # for one call; a long loop must not crawl
 
@@ -1685,8 +1687,8 @@ class Command:
         self.kind = "look"
         self.status: int | None = None  # None while nobody has seen it end
         self.detached = self.is_test = False
-        self.clock = 0  # the length of the watcher's journal when it started
-        self.preface = ""  # what the call had printed by then
+        self.clock = self.offset = 0  # the length of the watcher's journal, and of the output, when it started
+        self.printed = ""  # for a check: the output from there to the next check
 
 
 class Output:
@@ -1701,21 +1703,16 @@ class Output:
         self.tail = (self.tail + data[max(wanted, len(data) - kept) :])[-kept:]
         self.size += len(data)
 
-    def text(self) -> str:
-        left_out = self.size - len(self.head) - len(self.tail)
+    def text(self, start: int = 0, end: int = sys.maxsize) -> str:
+        """What is kept of the bytes between two offsets."""
+        skipped = self.size - len(self.tail)
+        head, tail = self.head[start:end], self.tail[max(start - skipped, 0) : max(end - skipped, 0)]
+        left_out = min(end, self.size) - start - len(head) - len(tail)
         gap = f"\n[… {left_out:,} bytes left out …]\n".encode() if left_out else b""
-        text = re.sub(ESCAPE_SEQUENCE, "", (self.head + gap + self.tail).decode(errors="replace"))
+        text = re.sub(ESCAPE_SEQUENCE, "", (head + gap + tail).decode(errors="replace"))
         if "\r" in text:  # a progress bar keeps its last state
             text = "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in text.split("\n"))
         return hide(re.sub(r"[\x00-\x08\x0b-\x1f\x7f]", "", text))
-
-
-class Element(NamedTuple):
-    """What has one status in a pipeline: a command, or the subshell that began with it."""
-
-    place: float
-    command: Command
-    subshell: str
 
 
 class Trace:
@@ -1723,15 +1720,15 @@ class Trace:
 
     def __init__(self, line: str, watcher: Watcher, output: Output) -> None:
         self.line, self.watcher, self.output = line, watcher, output
-        self.shells: dict[str, list[Command]] = {}
-        self.endings: dict[str, Command] = {}
         self.commands: list[Command] = []
-        self.actor = "user"  # who has been acting since the last look
-        self.looks, self.printed = 0, ""  # how many there were, and the output at the last
+        self.shells: dict[str, list[Command]] = {}  # the same, by the shell or subshell that ran them
+        self.forks: dict[str, list[str]] = {}  # the subshells of each
+        self.endings: dict[str, Command] = {}
+        self.actor, self.looks = "user", 0  # who has been acting since the last look, and how many there were
         self.whole = True  # whether every status can be placed
         self.after_pipes = set(re.findall(rf"{PIPE}&?\s*([^\s;&|)]+)", line))  # programs that stand behind a pipe
-        self.before_files: str | None = None  # the output when a file was first shown after the last check
         self.filtering = False  # whether the current command is part of a check's pipeline
+        self.files_from = sys.maxsize  # the offset at which a file was first shown after the last check
         if re.search(REDIRECTS_TO_FILE, line):  # `{ ...; } > file` writes before anything is reported
             self.hand_over("tool")
 
@@ -1739,7 +1736,7 @@ class Trace:
         """Charges what has changed so far to the actor until now. Past the limit, doubt counts against the check."""
         if self.looks < MAX_LOOKS and (actor, self.actor) != ("tool", "tool"):
             self.watcher.look(self.actor)
-            self.looks, self.actor, self.printed = self.looks + 1, actor, self.output.text()
+            self.looks, self.actor = self.looks + 1, actor
         elif actor == "tool":
             self.actor = actor
 
@@ -1750,17 +1747,18 @@ class Trace:
         if command.kind in ("check", "opaque"):
             named = self.line if re.search(r" \"?\$\{?[a-z]", command.text) else command.name  # a loop's variable
             command.is_test = names_a_test(named.replace(str(self.watcher.places.project), ""))
-            self.filtering, self.before_files = True, None
+            self.filtering, self.files_from = True, sys.maxsize
             if not (earlier and earlier[-1].text == command.text):
                 self.hand_over("check")
         elif command.kind == "change" and not self.filtering:  # what `tee` saves is the check's own report
             self.hand_over("tool")
-        elif self.before_files is None and not piped and re.match(r"(cat|tail|head|grep|sed) ", command.text):
-            saved = re.search(rf"{REDIRECTS_TO_FILE}|\btee ", self.line)  # then the file is the check's own output
-            self.before_files = None if saved else self.output.text()
-        command.clock, command.preface = len(self.watcher.journal), self.printed
+        elif not piped and re.match(SHOWS_A_FILE, command.text) and not re.search(SAVES_OUTPUT, self.line):
+            self.files_from = min(self.files_from, self.output.size)
+        command.clock, command.offset = len(self.watcher.journal), self.output.size
         earlier.append(command)
         self.commands.append(command)
+        if len(earlier) == 1:
+            self.forks.setdefault(shell.rpartition("/")[0], []).append(shell)
 
     def take(self, report: bytes) -> bytes:
         fields = report.decode(errors="replace").split("\1", 6)
@@ -1775,20 +1773,13 @@ class Trace:
             self.begin(Command(text.replace("\2", "\n"), folder, statuses, job, function), shell)
         return b"y"
 
-    @functools.cached_property
-    def children(self) -> dict[str, list[str]]:
-        found: dict[str, list[str]] = {}
-        for shell, commands in self.shells.items():
-            if commands:  # Ctrl+C during a look can leave a subshell with none
-                found.setdefault(shell.rpartition("/")[0], []).append(shell)
-        return found
-
-    def sort_out(self, shell: str) -> tuple[list[Element], list[tuple[str, Command | None]]]:
-        """A shell's commands and subshells in the order they began; and apart, each $(...) with its command."""
+    def sort_out(self, shell: str) -> tuple[list[tuple[float, Command, str]], list[tuple[str, Command | None]]]:
+        """What has one status in a shell's pipelines, in order: its place, the command, and the subshell that began
+        with it, if one did. Apart from these, each $(...) with the command that it is written in."""
         own = self.shells.get(shell, [])
-        elements = [Element(place, command, "") for place, command in enumerate(own, 1)]
+        elements = [(float(place), command, "") for place, command in enumerate(own, 1)]
         substitutions: list[tuple[str, Command | None]] = []
-        for child in self.children.get(shell, []):
+        for child in self.forks.get(shell, []):
             place, depth, _ = map(int, child.rpartition("/")[2].split("."))
             first, host = self.shells[child][0], own[place - 1] if 0 < place <= len(own) else None
             if host and host.statuses == first.statuses and substitutes(host.text, first.text):
@@ -1797,8 +1788,8 @@ class Trace:
                 substitutions.append((child, None))
                 self.whole &= not any(any(report.statuses) for report in (*self.commands, *self.endings.values()))
             else:
-                elements.append(Element(place + 0.5, first, child))
-        return sorted(elements, key=lambda element: element.place), substitutions
+                elements.append((place + 0.5, first, child))
+        return sorted(elements, key=lambda element: element[0]), substitutions
 
     def resolve(self, shell: str, exit_status: int | None, detached: bool = False) -> None:
         """Gives each command its status, walking backwards: a report holds those of the pipeline that ended before it.
@@ -1830,13 +1821,14 @@ class Trace:
         hidden = functions or any(re.match(r"eval (?!\"?\$\()", command.text) for command in self.commands)
         blind = not self.whole or (hidden and re.search(PIPE, self.line))
         found = [command for command in self.commands if command.kind in ("check", "opaque") and not command.detached]
-        for command in found:
-            if command.status == 0 and (blind or command.kind == "opaque"):
-                command.status = None
-        found = [command for command in found if command.text.partition(" ")[0] not in functions]
+        found = [check for check in found if check.text.partition(" ")[0] not in functions]
         if re.search(r"\b(until|while|for) ", self.line):  # waiting for a server fails until it works
-            last_tries = set({command.key: command for command in found}.values())
-            found = [command for command in found if command in last_tries or not re.fullmatch(POLL, command.text)]
+            last_tries = set({check.key: check for check in found}.values())
+            found = [check for check in found if check in last_tries or not re.fullmatch(POLL, check.text)]
+        for check, end in zip(found, [*(following.offset for following in found[1:]), sys.maxsize]):
+            check.printed = self.output.text(check.offset, end)
+            if check.status == 0 and (blind or check.kind == "opaque"):
+                check.status = None
         return found
 
 
@@ -1853,7 +1845,7 @@ class Run(NamedTuple):
     stopped: str  # why the program ended it, if it did
     checks: list[Command]
     prose: str  # the text of its other commands, where the model's own words can be
-    before_files: str | None  # its output up to where it went on to show files, if it did
+    before_files: str  # its output up to where it went on to show files
 
 
 def readable(descriptors: list[int], seconds: float) -> list[int]:
@@ -1953,7 +1945,7 @@ def run_shell(line: str, seconds: float, room: int, watcher: Watcher, emit: Emit
         watcher.look(trace.actor)
     prose = "\n".join(command.text for command in trace.commands if command.kind in ("look", "change"))
     output = trace.output.text().replace(prelude, "")  # a syntax error quotes its whole line
-    return Run(line, output, status, stopped, trace.checks(status), prose, trace.before_files)
+    return Run(line, output, status, stopped, trace.checks(status), prose, trace.output.text(0, trace.files_from))
 
 
 # ━━ 11 Permission ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
@@ -2022,8 +2014,9 @@ FENCE = r"(?s)(```|~~~)(?:[\w-]*\n)?(.*?)(?:\1|$)"
 def labelled(label: str, reply: str) -> list[str]:
     """What follows each use of a label. In a fence, which may hold code, its capital letter is required."""
     reply = re.sub(HEADING, r"\1:", reply)
-    uses = list(re.finditer(LABEL.format(label), reply))[-20:]
-    return [reply[use.end() :] for use in uses if label in use[0] or not in_fence(reply, use.start())]
+    uses = list(re.finditer(LABEL.format(label), reply))[-1000:]  # a reply that runs in circles stays cheap
+    ends = [use.end() for use in uses if label in use[0] or not in_fence(reply, use.start())]
+    return [reply[end:] for end in ends[-20:]]
 
 
 def readings(offer: str, commands: set[str]) -> Iterator[list[str]]:
@@ -2046,7 +2039,7 @@ def readings(offer: str, commands: set[str]) -> Iterator[list[str]]:
         yield [piece.strip()]
 
 
-def quoted_line(reading: list[str], output: str, but_not_in: str = "") -> str:
+def quoted_line(reading: list[str], output: str) -> str:
     """The line of `output` that holds the end of a quote. A piece under 8 characters must be a whole line."""
     lines, found = [line.strip() for line in output.split("\n")], ""
     for piece in reading:
@@ -2054,13 +2047,13 @@ def quoted_line(reading: list[str], output: str, but_not_in: str = "") -> str:
         found = next((line for line in lines[::-1] if piece == line or (not whole and piece in line)), "")
         if not found:
             return ""
-    return found if found and output.count(reading[-1]) > but_not_in.count(reading[-1]) else ""
+    return found
 
 
 def evidence(line: str, run: Run) -> str:
     """The quoted line; or the status line, if those are the model's own words or come from an old file."""
     words, own_words = (set(re.findall(r"[^\W\d]+", text)) for text in (line, run.prose))
-    foreign = (words and words <= own_words) or (run.before_files is not None and line not in run.before_files)
+    foreign = (words and words <= own_words) or line not in run.before_files
     return run.output.rpartition("\n")[2] if foreign else line
 
 
@@ -2107,11 +2100,11 @@ class Ledger:
     def record(self, run: Run) -> Run:
         fault = fault_of(run) if run.stopped or not run.status else ""
         remark = f"{':' if run.status else ', but'} {fault}" if fault else ""
-        ran = [check for check in run.checks if check.status not in (126, 127)]
-        not_found = len(re.findall(NOT_FOUND, run.output)) if len(run.output) < 2000 else 0
-        passed = [check for check in ran if not check.status]
-        if not_found < len(ran):  # a runner that found no tests is neither red nor green
-            self.history += passed if not_found >= len(ran) - len(passed) else ran
+        for check in run.checks:  # a runner that is missing or finds no tests is neither red nor green
+            if check.status not in (126, 127) and not (
+                len(check.printed) < 2000 and re.search(NOT_FOUND, check.printed)
+            ):
+                self.history.append(check)
         self.runs.append(run._replace(output=f"{run.output.rstrip()}\n[exit status {run.status}{remark}]".lstrip("\n")))
         return self.runs[-1]
 
@@ -2151,7 +2144,8 @@ class Ledger:
             if not quoted_line(reading, run.output):
                 continue
             fresh = tuple(check for check in run.checks if not self.stale(check))
-            if not (objection := self.objection(run)) and (line := quoted_line(reading, run.output, fresh[0].preface)):
+            since = "".join(check.printed for check in fresh) + "\n" + run.output.rpartition("\n")[2]
+            if not (objection := self.objection(run)) and (line := quoted_line(reading, since)):
                 return Outcome("verified", checks=fresh, receipt=evidence(line, run))
             objections.append(objection or rejection("the quote was printed before the check", "Quote the check."))
         unknown = rejection("the quote is in no command output of this turn", "Run a check and copy a line exactly.")

@@ -379,6 +379,15 @@ def test_the_status_line_tells_of_a_hidden_failure_or_a_cut(project):
     assert "failed" in hidden and "cut off" in cut and "hidden" in blind
 
 
+def test_code_after_the_receipt_does_not_hide_it(project):
+    accepted(project, FIX, RUN_TEST, say(f"Receipt: {GREEN}\n```yaml\n" + "- receipt: paper\n" * 30 + "```"))
+
+
+def test_each_check_of_a_call_is_missing_or_red_by_its_own_output(project):
+    steps = WRONG_FIX, bash(f"python3 -m nosuchtest; {TEST}; python3 absent_test.py"), GIVE_UP
+    assert project.run(*steps).verdict["still_red"] == [TEST]
+
+
 def test_giving_up_wins_over_a_receipt(project):
     result = project.run(FIX, RUN_TEST, say(f"Receipt: {GREEN}\n**Unverified:** the UI is untested"))
     assert result.code == 3 and "the UI is untested" in result.verdict["reason"] and len(project.server.requests) == 3
