@@ -37,6 +37,7 @@ from __future__ import annotations
 import argparse
 import codecs
 import contextlib
+import difflib
 import functools
 import itertools
 import json
@@ -44,6 +45,7 @@ import os
 import queue
 import re
 import select
+import shutil
 import signal
 import stat
 import sys
@@ -55,6 +57,8 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, Callable, NamedTuple, NoReturn, TypeVar
 from urllib.parse import urljoin, urlsplit
 
+if sys.platform != "win32":
+    import termios
 if TYPE_CHECKING:  # slow imports wait in the functions that need them, so that the first key echoes at once
     import http.client
     import socket
@@ -173,8 +177,8 @@ def append_line(path: Path, line: str) -> None:
 
 
 def json_lines(path: Path) -> Iterator[Any]:
-    """A damaged line reads as None and costs no other line."""
-    if path.is_file():
+    """A damaged line reads as None and costs no other line. A file behind a link reads as empty."""
+    if path.is_file() and resolved(path) == path:
         with path.open("rb") as file:
             yield from map(parse_json, file)
 
@@ -293,25 +297,18 @@ class Places:
         return resolved(self.home / name)
 
 
-def expands_too_far(top: yaml.Node) -> bool:
-    """Aliases let a few lines stand for any amount of text."""
-    pending: list[Any] = [top]
-    size = 0
-    while pending and size <= 2 * MAX_SETTINGS_BYTES:
-        node = pending.pop()
-        content = node if isinstance(node, tuple) else node.value  # a mapping holds pairs of nodes
-        size += len(content)
-        if not isinstance(content, str):
-            pending += content
-    return size > 2 * MAX_SETTINGS_BYTES
-
-
 def parse_config(text: str, path: Path) -> Json:
     """Checks the file against CONFIG_KEYS. It works on YAML's nodes, which know their line and their own spelling."""
     import yaml
 
     def fail(node: yaml.Node, problem: str) -> NoReturn:
         raise Failure(f"{path}, line {node.start_mark.line + 1}: {problem}")
+
+    @functools.cache
+    def size(node: Any) -> int:
+        """Aliases let a few lines stand for any amount of text."""
+        content = node if isinstance(node, tuple) else node.value  # a mapping holds pairs of nodes
+        return len(content) + (0 if isinstance(content, str) else sum(map(size, content)))
 
     def section(node: yaml.MappingNode, shape: Json) -> Json:
         written = [key.value for key, _ in node.value]
@@ -320,8 +317,6 @@ def parse_config(text: str, path: Path) -> Json:
         for key, value in node.value:
             name = convert(key, str, "a key")
             if name not in shape and "*" not in shape:
-                import difflib
-
                 aside = " (request fields go under 'extra')" if "extra" in shape else ""
                 nearest = difflib.get_close_matches(name.lower(), shape, 1, 0)[0]
                 fail(key, f"unknown key '{brief(name, 24)}'; the nearest known one is '{nearest}'{aside}")
@@ -355,7 +350,7 @@ def parse_config(text: str, path: Path) -> Json:
     try:
         loader: Any = yaml.SafeLoader(text)
         top = loader.get_single_node()
-        if top and expands_too_far(top):
+        if top and size(top) > 2 * MAX_SETTINGS_BYTES:
             fail(top, "its aliases expand to too much text")
         return dict(convert(top, CONFIG_KEYS, "the file")) if top and top.value else {}
     except yaml.MarkedYAMLError as error:
@@ -448,7 +443,8 @@ class Config:
         self.places = places
         paths = (places.user_config, places.project_config)
         self.user, self.project = (parse_config(places.read(path), path) for path in paths)
-        if not any(map(os.path.lexists, paths)):
+        self.is_new = not any(map(os.path.lexists, paths))
+        if self.is_new:
             self.project = parse_config(FIRST_CONFIG, places.project_config)
             with contextlib.suppress(OSError):  # the session says so when it cannot be saved either
                 write_whole(places.own("config.yaml"), FIRST_CONFIG.encode(), 0o600)
@@ -508,7 +504,7 @@ class Config:
         return Profile(name, self.expand(fields["llm"]), base, key, window, most, fields.get("extra", {}))
 
     def require_trust(self, grant: Json, confirm: Ask) -> None:
-        if grant in json_lines(self.places.home / "trusted"):
+        if grant in json_lines(resolved(self.places.home / "trusted")):
             return
         sent = " and ".join(["your prompts and code", *(f"${{{name}}}" for name in grant["variables"])])
         host = "" if grant["host"] in grant["url"] else f" ({grant['host']})"
@@ -714,11 +710,7 @@ RAISE_WINDOW = "Raise it on the server: OLLAMA_CONTEXT_LENGTH=32768 for Ollama, 
 
 
 class Overflow(Failure):
-    """The request does not fit. `window` is the size that the server named, or 0."""
-
-    def __init__(self, said: str, window: int) -> None:
-        super().__init__(said)
-        self.window = window
+    """The request does not fit. Its arguments are a message and the size of the window, or 0 if none is known."""
 
 
 def stream_events(pieces: Iterable[bytes]) -> Iterator[Json]:
@@ -738,8 +730,10 @@ def stream_events(pieces: Iterable[bytes]) -> Iterator[Json]:
         raise ServerError(404, opening.decode(errors="replace"))
 
 
-def status_of(event: Json) -> str:
-    return pick(str, event, "response", "status")
+def window_in(page: Any) -> int:
+    """The smallest window that a server names anywhere in what it says about a model, or 0."""
+    sizes = re.findall(r'"(?:n_ctx|max_model_len|context_length)": ([1-9]\d{0,9})', json.dumps(page))
+    return min(map(int, sizes), default=0)
 
 
 class Reply:
@@ -755,7 +749,7 @@ class Reply:
     def read(self, events: Iterable[Json], most_characters: int, emit: Emit) -> None:
         streamed = delivered = 0
         for event in events:
-            kind = pick(str, event, "type")
+            kind, status = pick(str, event, "type"), pick(str, event, "response", "status")
             self.began = self.began or time.monotonic()
             if kind in DELTAS:
                 emit(DELTAS[kind], text=(delta := pick(str, event, "delta")))
@@ -767,12 +761,12 @@ class Reply:
             elif kind == "response.output_item.done":
                 self.items.append(pick(dict, event, "item"))
                 delivered += len(str(self.items[-1]))
-            elif event.get("error") or kind.endswith(("error", ".failed")) or status_of(event) == "failed":
+            elif event.get("error") or kind.endswith(("error", ".failed")) or status == "failed":
                 code = pick(int, event, "error", "code") or pick(int, event, "response", "error", "code")
                 raise ServerError(code or 500, json.dumps(event))
             elif kind in ENDINGS:
                 self.finish(pick(dict, event, "response"), emit)
-                self.cut = kind == "response.incomplete" or status_of(event) == "incomplete"
+                self.cut = kind == "response.incomplete" or status == "incomplete"
                 return
             if streamed > most_characters or delivered > MAX_EVENT_BYTES:  # a server that ignores the cap
                 self.cut, self.items = True, []
@@ -811,7 +805,7 @@ class Client:
         self.patience = number_from_environment("CODEHAMR_IDLE_TIMEOUT", parse_duration, "600, 90m or 1h30m") or 3600
         self.models: list[str] = []
         self.served = 0  # the window that the server itself reported
-        self.is_ollama = self.surveyed = self.answered = self.lacks_model = False
+        self.is_ollama = self.surveyed = self.answered = self.lacks_model = self.is_down = False
         self.takes_reasoning = True
 
     def page(self, path: str, body: Json | None = None) -> Any:
@@ -825,12 +819,14 @@ class Client:
         listed = pick(list, parse_json(fetch(f"{self.profile.url}/models", 10, key=self.profile.key)), "data")
         names = (pick(str, entry, "id") for entry in listed)
         self.models = [name for name in names if name and not VARIABLE.search(name)]  # it would read a variable
-        self.lacks_model = not self.mine(listed, "id")
+        self.lacks_model = not self.mine(listed)
         return listed
 
-    def mine(self, entries: list[Any], key: str) -> Json:
-        model = self.profile.model.lower()
-        return next((entry for entry in entries if pick(str, entry, key).lower() in (model, f"{model}:latest")), {})
+    def mine(self, listing: Any) -> list[Any]:
+        """This model's entries in a list of models."""
+        model, entries = self.profile.model.lower(), pick(list, listing, "models") or pick(list, listing)
+        named = ((pick(str, entry, key).lower(), entry) for entry in entries for key in ("id", "name", "key"))
+        return [entry for name, entry in named if name in (model, f"{model}:latest")]
 
     def survey(self, emit: Emit) -> None:
         """Learns the window that is really served. Ollama is asked every turn, since it unloads and may restart."""
@@ -839,14 +835,10 @@ class Client:
         listed: list[Json] = []
         with contextlib.suppress(Failure):
             listed = [] if self.is_ollama else self.list_models()
-        entry = self.mine(listed, "id") or (listed[0] if len(listed) == 1 else {})
-        paths = [("meta", "n_ctx"), ("max_model_len",), ("top_provider", "context_length"), ("context_length",)]
-        served = next(filter(None, (pick(int, entry, *path) for path in paths)), 0) or self.ollama_window(emit)
-        if not served and not self.is_ollama:
-            studio = self.mine(pick(list, self.page("/api/v1/models"), "models"), "key")
-            served = pick(int, next(iter(pick(list, studio, "loaded_instances")), {}), "config", "context_length")
-            served = served or pick(int, self.page("/props"), "default_generation_settings", "n_ctx")
-        if served > 0 and served != self.served:
+        served = window_in(listed if len(listed) == 1 else self.mine(listed)) or self.ollama_window(emit)
+        if not served and not self.is_ollama:  # LM Studio, or an older llama-server
+            served = window_in(self.mine(self.page("/api/v1/models"))) or window_in(self.page("/props"))
+        if served and served != self.served:
             self.served, self.window = served, min(served, self.profile.window)
             if served < min(16_384, self.profile.window):
                 emit("notice", text=f"The server gives this model a window of only {served:,} tokens. {RAISE_WINDOW}")
@@ -855,11 +847,11 @@ class Client:
     def ollama_window(self, emit: Emit) -> int:
         running = self.page("/api/ps")
         self.is_ollama = "models" in pick(dict, running)
-        if self.is_ollama and not self.mine(pick(list, running, "models"), "name"):
+        if self.is_ollama and not self.mine(running):
             emit("phase", text="loading the model")
             self.load()
             running = self.page("/api/ps")
-        return pick(int, self.mine(pick(list, running, "models"), "name"), "context_length")
+        return window_in(self.mine(running))
 
     def load(self) -> None:
         self.page("/api/generate", {"model": self.profile.model})
@@ -895,11 +887,19 @@ class Client:
         Reply().read(stream_events(pieces), 0, lambda *_, **__: None)
 
     def probe(self) -> None:
-        """Only inference proves a key, since model lists are often public."""
-        if self.profile.key:
-            self.touch({}, [])
-        else:
+        """Fails with advice if the profile cannot work. Only inference proves a key: model lists are often public."""
+        self.is_down = False
+        try:
+            if self.profile.key:
+                return self.touch({}, [])
             self.list_models()
+        except ServerError as error:
+            self.is_down = not error.status
+            if self.profile.key or error.status in (0, 401, 403):
+                raise Failure(self.advice(error)) from None
+        if self.lacks_model:
+            cure = "Pick one of its own with /model." if self.models else f"Try: ollama pull {self.profile.model}"
+            raise Failure(f"The server at {self.root} has no {self.profile.model}. {cure}")
 
     def attempt(self, body: Json, emit: Emit) -> Reply:
         reply = Reply()
@@ -988,6 +988,7 @@ ALIASES = {
 MEANINGFUL_STRAYS = ("append", "mode", "cwd", "workdir")  # to ignore one is to do something else than was meant
 LEAKED_CALL = r"(?<!`)(?:<\|?tool_call|<function[=_]|\[TOOL_(?:CALLS|REQUEST)\]|<｜tool▁)[^`]{0,80}?(?:bash|\w+_file)\b"
 CALL_START = r"(?m)(?<!`)<(?:tool_call>|function=)|^[ \t]*(?:\[\s*)?\{(?=\s*\"(?:name|arguments)\")"
+UNCLOSED_CALL = r"(?s)(<function=\w+>\s*<parameter=|<tool_call>\s*\{)(?!.*</(function|tool_call)>)"
 XML_CALL = re.compile(r"(?s)<function=(\w+)>(.*?)</function>(?=(?:\s|</?tool_call>)*(?:\Z|<function=))")
 SMALLER = "Send it again in smaller pieces: write a short file first, then extend it with edit_file."
 
@@ -1067,25 +1068,18 @@ def in_fence(text: str, at: int) -> bool:
     return bool(text.count("```", 0, at) % 2 or text.count("\n~~~", 0, at) % 2 != text.startswith("~~~"))
 
 
-def call_starts(text: str) -> Iterator[int]:
-    """Where a call could begin. One in a fence, a block quote or an indented block is only quoted."""
-    for start in itertools.islice(re.finditer(CALL_START, text), 50):
-        line_start = text.rfind("\n", 0, start.start()) + 1
-        if not in_fence(text, start.start()) and not re.match(r" *>| {4}|\t", text[line_start : start.end()]):
-            yield start.start()
-
-
-def split_printed_calls(text: str) -> tuple[str, list[Json]]:
-    """Takes calls off the end of a reply. One that is followed by more words is only quoted."""
-    for start in call_starts(text):
+def split_printed_calls(text: str) -> tuple[str, list[Json], bool]:
+    """A reply's words, the calls at its end, and whether it stops inside one. A call is only quoted if more words
+    follow it, or if it stands in a fence, a block quote or an indented block."""
+    unclosed = False
+    for found in itertools.islice(re.finditer(CALL_START, text), 50):
+        start = found.start()
+        if in_fence(text, start) or re.match(r" *>| {4}|\t", text[text.rfind("\n", 0, start) + 1 : found.end()]):
+            continue
         if calls := printed_calls(text[start:]):
-            return text[:start].rstrip(), calls
-    return text, []
-
-
-def stops_inside_call(text: str) -> bool:
-    unclosed = re.compile(r"(?s)(<function=\w+>\s*<parameter=|<tool_call>\s*\{)(?!.*</(function|tool_call)>)")
-    return any(unclosed.match(text, start) for start in call_starts(text))
+            return text[:start].rstrip(), calls, False
+        unclosed |= bool(re.match(UNCLOSED_CALL, text[start:]))
+    return text, [], unclosed
 
 
 def without_repetition(text: str) -> str:
@@ -1200,7 +1194,6 @@ def straightened(text: str, quoted: str, actual: str) -> str:
 
 def replace_lines(text: str, old: str, new: str) -> str | None:
     """Matches whole lines, blind to indentation, trailing space and lookalike punctuation."""
-    import difflib
 
     def bare(lines: str) -> str:
         return "\n" + "\n".join(map(str.strip, lines.translate(LOOKALIKES).split("\n"))) + "\n"
@@ -1243,8 +1236,6 @@ def replace_piece(text: str, old: str, new: str, table: dict[int, int] | None = 
 
 
 def nearest_lines(text: str, old: str) -> str:
-    import difflib
-
     lines, quoted = text.split("\n"), old.split("\n")
     probe = max(quoted, key=lambda line: len(line.strip()))
     words = sorted(set(re.findall(r"\w+", probe)), key=len)[-8:]
@@ -1298,7 +1289,6 @@ def planned_text(before: str | None, arguments: Json) -> str:
 
 def numbered_diff(before: str, after: str) -> list[str]:
     """Rows of sign, line number and text. Only the part that differs is compared, and bluntly if it is huge."""
-    import difflib
 
     def alike(one: list[str], other: list[str]) -> int:
         return sum(itertools.takewhile(bool, map(str.__eq__, one, other)))
@@ -1906,7 +1896,6 @@ def follow(process: subprocess.Popen[bytes], trace: Trace, pipes: list[int], sec
 
 
 def run_shell(line: str, seconds: float, room: int, watcher: Watcher, emit: Emit) -> Run:
-    import shutil
     import subprocess
 
     bash, folder = shutil.which("bash"), watcher.places.project
@@ -2425,13 +2414,13 @@ class Context:
                 self.account(reply, items, guess)
                 return reply
             except Overflow as overflow:
-                refused = items, most
-                window = overflow.window or client.served or max(int(guess * 0.9), min(client.window // 2, 4096))
+                (said, named), refused = overflow.args, (items, most)
+                window = named or client.served or max(int(guess * 0.9), min(client.window // 2, 4096))
                 if window < client.window:
                     client.window = window
                 else:  # the window was known, so the guess was too low
                     session.scale *= min(max(client.window / guess, 1.1), 4)
-                self.emit("notice", text=f"{overflow} Going on in a window of {client.window:,} tokens.")
+                self.emit("notice", text=f"{said} Going on in a window of {client.window:,} tokens.")
         raise Failure(f"The conversation does not fit the server's window, however it is shortened.\n{RAISE_WINDOW}")
 
     def was_cut(self, counted: int, items: list[Json], guess: int) -> bool:
@@ -2578,8 +2567,8 @@ class Agent:
         if reply.cut:
             text = without_repetition(text)
         if not sent:
-            text, sent = split_printed_calls(text)
-            reply.cut |= stops_inside_call(text)
+            text, sent, unclosed = split_printed_calls(text)
+            reply.cut |= unclosed
             if not self.hinted and (sent or re.search(LEAKED_CALL, text)):
                 self.hinted = True
                 self.emit("notice", text="A call came as text. Check the server's tool parser and chat template.")
@@ -2828,8 +2817,6 @@ class Plain:
     def ask(self, question: str, secret: bool = False) -> str:
         self.queued += typed_ahead()
         if sys.platform != "win32" and sys.stdin.isatty():
-            import termios
-
             termios.tcflush(0, termios.TCIFLUSH)  # half a line is no answer either
         if secret and sys.stdin.isatty():
             import getpass
@@ -3216,8 +3203,6 @@ class Terminal:
     """The agent's thread calls `emit`, `ask` and `read_prompt`, and handles signals. The rest runs under `lock`."""
 
     def __init__(self) -> None:
-        import termios
-
         self.screen, self.cooked, self.lock = Screen(), termios.tcgetattr(0), threading.RLock()
         self.keys, self.editor, self.answer = Keys(self.screen.code), Editor(), Editor()
         self.events: queue.SimpleQueue[tuple[str, Json]] = queue.SimpleQueue()
@@ -3267,8 +3252,6 @@ class Terminal:
         return self.request("ready")
 
     def set_raw(self, raw: bool) -> None:
-        import termios
-
         mode: list[Any] = [*self.cooked[:6], list(self.cooked[6])]
         if raw:
             mode[0] &= ~(termios.ICRNL | termios.INLCR | termios.IXON)
@@ -3424,8 +3407,6 @@ Ctrl+C cancels the turn, and quits if pressed again. Ctrl+D quits."""
 class Conversation:
     def __init__(self, agent: Agent, front: Plain | Terminal) -> None:
         self.agent, self.front, self.warmed, self.cancelled = agent, front, False, False
-        self.first_run = not agent.config.user and not (agent.places.own_folder / "sessions").exists()
-        self.first_run &= agent.config.project == parse_config(FIRST_CONFIG, agent.places.project_config)
         self.commands: dict[str, tuple[Callable[[str], object], str, str]] = {
             "/models": (self.models, "[NAME | --default]", "list profiles, select one, or set your default"),
             "/model": (self.model, "[QUERY]", "pick one of the server's models for this session"),
@@ -3434,9 +3415,7 @@ class Conversation:
             "/help": (self.help, "", "show commands and keys"),
             "/exit": (self.exit, "", "quit"),
         }
-        path = agent.places.own_folder / "history"
-        saved = json_lines(path) if resolved(path) == path else ()
-        self.history = [entry for entry in saved if isinstance(entry, str)]
+        self.history = [entry for entry in json_lines(agent.places.own_folder / "history") if isinstance(entry, str)]
         if isinstance(front, Terminal):
             front.editor.history, front.completions, front.on_typing = self.history, self.completions, self.warm
 
@@ -3530,38 +3509,17 @@ class Conversation:
 
     def probe(self, offer_help: bool = False) -> None:
         """Tries the profile in the background. Trouble that shows within a second can be put right with the user."""
-        client, outcome = self.agent.client, list[ServerError]()
-
-        def attempt() -> None:
-            try:
-                client.probe()
-            except ServerError as error:
-                if client.profile.key or error.status in (0, 401, 403):
-                    outcome.append(error)
-            except Failure as failure:
-                self.front.emit("notice", text=str(failure))
-
-        def report() -> None:
-            thread.join()
-            if outcome:
-                self.front.emit("notice", text=client.advice(outcome[0]))
-            elif client.lacks_model:
-                model = client.profile.model
-                cure = "Pick one of its own with /model." if client.models else f"Try: ollama pull {model}"
-                self.front.emit("notice", text=f"The server at {client.root} has no {model}. {cure}")
-
+        client = self.agent.client
         self.show_status()
-        if first_run := offer_help and self.first_run:
+        if first_run := offer_help and self.agent.config.is_new:
             self.front.emit("phase", text="asking the server")
-        (thread := background(attempt)).join(0 if client.profile.key else 30 if first_run else 1)
-        if thread.is_alive() or client.profile.key or not (offer_help and sys.stdin.isatty()):
-            background(report).join(0.01)
-        elif client.lacks_model and client.models:
-            self.offer_models()
-        else:
-            report()
-            if outcome and not outcome[0].status:
+        thread = background(lambda: self.guarded(client.probe))
+        thread.join(0 if client.profile.key else 30 if first_run else 1)
+        if offer_help and sys.stdin.isatty() and not (client.profile.key or thread.is_alive()):
+            if client.is_down:
                 self.offer_servers()
+            elif client.lacks_model and client.models:
+                self.offer_models()
 
     def choose(self, names: list[str], query: str = "") -> str:
         """One of `names`, by search and number; "" if the user chooses none."""
@@ -3580,7 +3538,6 @@ class Conversation:
 
     def offer_models(self) -> None:
         agent, profile = self.agent, self.agent.client.profile
-        self.say(f"The server at {agent.client.root} has no {profile.model}. It has:")
         if model := self.choose(agent.client.models):
             if not agent.options.model:
                 path = agent.config.source(profile.name)
@@ -3776,7 +3733,7 @@ def update() -> str:
 # Arguments, signals, the headless front end and the exit status.
 
 EXIT_STATUS = {"verified": 0, "unchanged": 0, "error": 1, "unverified": 3, "cancelled": 130}
-LATE_IMPORTS = "difflib shutil subprocess traceback getpass urllib.request encodings.idna encodings.utf_8_sig"
+LATE_IMPORTS = "subprocess traceback getpass urllib.request encodings.idna encodings.utf_8_sig"
 
 
 class Headless:

@@ -67,7 +67,7 @@ def test_a_printed_call_keeps_its_content_and_a_cut_one_is_no_call():
         as_json = json.dumps({"name": "write_file", "arguments": {"path": "a", "content": content}})
         fields = f"<parameter=path>\na\n</parameter>\n<parameter=content>\n{content}\n</parameter>"
         for printed in (f"<tool_call>{as_json}", f"<function=write_file>\n{fields}\n</function>"):
-            words, [found] = split_printed_calls(f"Writing.\n{printed}")
+            words, [found], _ = split_printed_calls(f"Writing.\n{printed}")
             assert (words, repair_call(found, set()).arguments) == ("Writing.", {"path": "a", "content": content}), seed
             assert not split_printed_calls(printed[: chance.randrange(len(printed))])[1], seed
 
