@@ -91,6 +91,9 @@ T = TypeVar("T")
 
 SECRETS: set[str] = set()  # every key this process has met
 HIDDEN = "[key hidden by codehamr]"
+STAND_IN = (
+    rf"{re.escape(HIDDEN)}|\[… (?:[\d,]+ (?:more )?bytes|dropped) [a-z …]+\]"  # marks text that the model never saw
+)
 
 
 class Failure(Exception):
@@ -1047,7 +1050,7 @@ def printed_calls(text: str) -> list[Json]:
     calls: list[Json] = []
     at = 0
     while (wrapping := re.compile(r"(?:\s|</?tool_call>)*").match(text, at)) and (at := wrapping.end()) < len(text):
-        if xml := XML_CALL.match(text, at):
+        if (xml := XML_CALL.match(text, at)) and "<function=" not in xml[2]:  # or it ran on into another call
             body = xml[2].rstrip().removesuffix("</parameter>")
             fields = (field.partition(">") for field in re.split(r"(?:^|</parameter>)\s*<parameter=", body)[1:])
             arguments = {key: value.removeprefix("\n").removesuffix("\n") for key, _, value in fields}
@@ -1229,8 +1232,9 @@ def replace_piece(text: str, old: str, new: str, table: dict[int, int] | None = 
     if at < 0:
         return None
     lead = text[text.rfind("\n", 0, at) + 1 : at]
-    if lead.isspace() and old[0] in " \t" and (shifted := replace_lines(text, old.replace("\r\n", "\n"), new)):
-        return shifted  # the match began inside a deeper indentation
+    too_shallow = lead.isspace() and old[0] in " \t" and "\n" not in old.strip()  # no later line shows the real depth
+    if too_shallow and (shifted := replace_lines(text, old.replace("\r\n", "\n"), new)):
+        return shifted
     end = at + len(old)
     return text[:at] + with_endings_of(text, straightened(new, old, text[at:end])) + text[end:]
 
@@ -1271,6 +1275,13 @@ def edited(text: str, old: str, new: str) -> str:
     raise Failure(f"old_string is not in the file. The nearest lines are:\n{nearest_lines(text, old)}")
 
 
+def refuse_stand_ins(text: str, before: str = "") -> None:
+    """A model that copies a mark of the program's would write it over the text that it stands for."""
+    for mark in set(re.findall(STAND_IN, text)):
+        if text.count(mark) > before.count(mark):
+            raise Failure(f"{mark} stands for text that you cannot see. Use edit_file on the lines around it.")
+
+
 def planned_text(before: str | None, arguments: Json) -> str:
     """What a write or an edit makes of a file. Its byte order mark and line endings stay."""
     mark, text = ("\ufeff", before[1:]) if before and before[0] == "\ufeff" else ("", before or "")
@@ -1280,8 +1291,7 @@ def planned_text(before: str | None, arguments: Json) -> str:
         raise Failure("There is no such file. Check the path, or create it with write_file.")
     else:
         after = edited(text, arguments["old_string"], arguments["new_string"])
-    if after.count(HIDDEN) > text.count(HIDDEN):
-        raise Failure(f"{HIDDEN} stands for a secret. Use edit_file on the other lines and leave that one alone.")
+    refuse_stand_ins(after, text)
     if after.count("\ufffd") > text.count("\ufffd") and re.search("[\udc80-\udcff]", text):
         raise Failure("\ufffd stands for bytes that are not UTF-8. Use edit_file on the text around them.")
     return mark + after
@@ -2635,6 +2645,7 @@ class Agent:
 
     def shell(self, command: str, timeout: int = 0, approved: bool = False) -> Run:
         self.emit("call", tool="bash", text=command)
+        refuse_stand_ins(command)
         if not approved:
             self.gate.require("Run this", ("run", command))
         self.emit("phase", text="running a command")

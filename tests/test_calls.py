@@ -139,6 +139,12 @@ def test_a_printed_call_never_writes_part_of_its_content(project):
     assert not (project.dir / "new.txt").exists() or project.get("new.txt") == content.encode()
 
 
+def test_a_printed_call_never_runs_on_into_the_next_one(project):
+    second = as_xml("second").replace("new.txt", "other.txt")
+    project.run(say(f"{as_xml()}\nAnd the other file:\n{second}"), GIVE_UP)
+    assert (project.get("other.txt"), (project.dir / "new.txt").exists()) == (b"second", False)
+
+
 def test_printed_calls_pass_the_gate_and_the_hint_comes_once(project):
     result = project.run(say(f"{AS_JSON}\n{AS_JSON}"), say(as_xml()), ANSWER, flags="--json -p")
     assert ["denied" in text.lower() for text in project.results] == [True] * 3

@@ -265,10 +265,11 @@ def test_a_key_is_never_printed_logged_saved_or_shown_to_the_model(project, serv
     assert KEY not in "".join([result.out, result.err, flat(server.requests[-1]), *kept])
 
 
-def test_a_hidden_key_is_not_written_over_the_real_one(project):
+@pytest.mark.parametrize("rewrite", [lambda text: write(".env", text), lambda text: bash(f"echo '{text}' > .env")])
+def test_a_hidden_key_is_not_written_over_the_real_one(project, rewrite):
     project.configure(key="${THE_KEY}")
     project.put(".env", f"THE_KEY={KEY}\n")
-    project.run(read(".env"), lambda request: write(".env", request["input"][-1]["output"][2:] + "\nB=1\n"), GIVE_UP)
+    project.run(read(".env"), lambda request: rewrite(request["input"][-1]["output"][2:] + "\nB=1\n"), GIVE_UP)
     assert KEY.encode() in project.get(".env")
 
 

@@ -214,6 +214,14 @@ def test_one_step_larger_than_the_window_is_made_to_fit(project, server, big):
     assert project.results
 
 
+def test_a_stub_is_not_written_over_the_file(project):
+    project.configure(context_size=4096)
+    body = "a line of the file\n" * 3000
+    project.run(write("big", body), lambda request: {**request["input"][1], "call_id": "again"}, GIVE_UP)
+    assert project.get("big") == body.encode()
+    assert "cannot see" in project.results[-1]
+
+
 def test_the_task_under_way_stays_the_latest_prompt_and_earlier_ones_stay_too(project, server):
     project.configure(context_size=4096)
     project.run(*reading(project, 6), ANSWER, prompt="Task A")

@@ -141,6 +141,12 @@ EDITS = {
         b"    if a:\n        c()\n    d()\n",
     ),
     "deeper, one line": (b"        a()\n", "    a()", "    a()\n    b()", b"        a()\n        b()\n"),
+    "an exact match that begins inside the indentation": (
+        b"        if a:\n            b()\n",
+        "    if a:\n            b()",
+        "    if a:\n            b()\n    c()",
+        b"        if a:\n            b()\n    c()\n",
+    ),
     "two spaces for four": (b"a:\n  b\n", "a:\n    b", "a:\n    b:\n        c", b"a:\n  b:\n    c\n"),
     "curly quotes in the quote": ('# “x” – y \nf("a")\n'.encode(), "f(“a”)", "f(1)", "# “x” – y \nf(1)\n".encode()),
     "curly quotes in both texts": (b'x = f("a")\n', "f(“a”)", "f(“b”)", b'x = f("b")\n'),
@@ -206,6 +212,19 @@ def test_a_rewrite_cannot_turn_other_encodings_into_stand_ins(project):
     project.put("it", b"caf\xe9\nx = 1\n")
     assert "not UTF-8" in result_of(project, write("it", "caf\ufffd\nx = 2\n"))
     assert project.get("it") == b"caf\xe9\nx = 1\n"
+
+
+def test_a_line_that_was_cut_for_reading_is_not_written_back(project):
+    before = project.put("it", "x" * 100_000 + "\n").read_bytes()
+    project.run(read("it"), lambda request: write("it", numbered(outputs(request)[-1])[0][1]), GIVE_UP)
+    assert project.get("it") == before
+    assert "cannot see" in project.results[1]
+
+
+def test_a_file_that_holds_a_stand_in_can_still_be_edited(project):
+    project.put("it", "[key hidden by codehamr]\na\n")
+    project.run(edit("it", "\na", "\nb"), GIVE_UP)
+    assert project.get("it") == b"[key hidden by codehamr]\nb\n"
 
 
 def test_a_change_to_the_last_line_break_shows_in_the_diff(project):
