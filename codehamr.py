@@ -23,7 +23,7 @@ Hosts contacted, all through `download`:
     the release location, by release builds and --update
 Files written, all through `write_whole` and `append_line`:
     what the model writes or edits, once approved
-    .codehamr/ in the project: config.yaml, .gitignore, history, log.txt, sessions/
+    .codehamr/ in the project: config.yaml, .gitignore, byproducts, history, log.txt, sessions/
     the user's folder: config.yaml, trusted, latest-version
     the program itself, by --update
 Processes started, all through `spawn`:
@@ -386,12 +386,10 @@ def with_value(text: str, keys: list[str], value: Any) -> str:
         at = node.start_mark.index + 1
         return text[:at] + flow[1:-1] + (", " if node.value else "") + text[at:]
     block = yaml.safe_dump(value, allow_unicode=True, sort_keys=False, indent=4, width=MIB).splitlines()
-    if not entry:
-        end = node.end_mark.index if node else len(text)
-        head = text[:end] if text[:end][-1:] in "\n\ufeff" else text[:end] + newline
-        return head + newline.join([*block, ""]) + text[end:]
-    at, indent = text.index("\n", entry.end_mark.index) + 1, " " * node.value[0][0].start_mark.column
-    return text[:at] + "".join(indent + line + newline for line in block) + text[at:]
+    indent = " " * node.value[0][0].start_mark.column if isinstance(node, yaml.MappingNode) else ""
+    at = text.index("\n", entry.end_mark.index) + 1 if entry else node.end_mark.index if node else len(text)
+    head = text[:at] if text[:at][-1:] in "\n\ufeff" else text[:at] + newline
+    return head + "".join(indent + line + newline for line in block) + text[at:]
 
 
 def parse_dotenv(text: str) -> dict[str, str]:
@@ -1085,6 +1083,13 @@ def split_printed_calls(text: str) -> tuple[str, list[Json], bool]:
     return text, [], unclosed
 
 
+def without_thoughts(text: str) -> str:
+    """A server with no reasoning parser leaves them in the text. Some templates write the opening tag themselves."""
+    thoughts, end, rest = text.partition("</think>")
+    opened_before = end and thoughts.endswith("\n") and "<think>" not in thoughts and not in_fence(text, len(thoughts))
+    return rest.lstrip() if opened_before or text.lstrip().startswith("<think>") else text
+
+
 def without_repetition(text: str) -> str:
     """Cuts a reply that ran in circles where its last words first stood."""
     shape = re.sub(r"\d", "0", text)  # a numbered list can repeat itself too
@@ -1322,7 +1327,7 @@ def numbered_diff(before: str, after: str) -> list[str]:
 
 
 # ━━ 8 Project files ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
-# Notices which project files changed, and who was acting at the time. It only reads.
+# Notices which project files changed, and who was acting at the time. It changes none of them.
 
 CACHES = """.git .codehamr .cache .venv venv .tox .nox __pycache__ .pytest_cache .mypy_cache .ruff_cache .hypothesis
 node_modules .next .gradle target .DS_Store .coverage *.pyc *.egg-info *.swp *.codehamr-tmp""".split()
@@ -1406,8 +1411,8 @@ def stamps_of(folder: Path, names: Iterable[str]) -> dict[str, int]:
 class Watcher:
     """Each `look` charges what changed since the last one to an actor: "user", "tool" or "check"."""
 
-    def __init__(self, places: Places) -> None:
-        self.places = places
+    def __init__(self, places: Places, emit: Emit) -> None:
+        self.places, self.emit = places, emit
         self.stamps: dict[str, int] = {}
         self.digests: dict[str, int] = {}
         self.young: set[str] = set()  # so new that another write could leave the stamp as it is
@@ -1418,10 +1423,26 @@ class Watcher:
     def begin_turn(self) -> None:
         self.original: dict[str, int | None] = {}  # the digest of each file before the turn's tools first changed it
         self.journal: list[str] = []  # every change, by anyone; its length serves as a clock
+        self.created: set[str] = set()  # the turn's own byproducts
+        self.forget_tracked()
+
+    def forget_tracked(self) -> None:
+        """A byproduct that was added to git has become a project file."""
+        if self.byproducts:
+            self.byproducts -= set(git(self.root, "ls-files", "-cz")() or ())
+
+    def save_byproducts(self) -> None:
+        """With their stamps, so that a later process takes over only those that nobody has touched since."""
+        if stamps := {name: self.stamps[name] for name in self.byproducts if name in self.stamps}:
+            with contextlib.suppress(OSError):
+                write_whole(self.places.own("byproducts"), json.dumps(stamps).encode(), 0o600)
 
     @functools.cached_property
     def root(self) -> Path:
         root, project = self.places.root, self.places.project
+        if (root / ".git").exists() and git(root, "ls-files", "-z", "--", ".git")() is None:
+            cure = f"If another user owns it, run: git config --global --add safe.directory {root}"
+            self.emit("notice", text=f"git is missing or refuses this repository, so .gitignore is not read. {cure}")
         return project if root != project and is_ignored(project, ".") else root
 
     def name_of(self, file: Path) -> str | None:
@@ -1449,6 +1470,9 @@ class Watcher:
         if not self.has_looked:  # in a large project, most files are only ever known by their stamps
             rest = dict(itertools.islice(new.items(), DIGESTS_PER_LOOK, None))
             self.stamps, self.digests, self.has_looked = rest | self.stamps, rest | self.digests, True
+            saved = pick(dict, next(json_lines(self.places.own_folder / "byproducts"), None))
+            self.byproducts |= {name for name, stamp in saved.items() if name in new and new[name] == stamp}
+            self.forget_tracked()
         old, young, self.young = self.stamps, self.young, set()
         suspects = [name for name, stamp in new.items() if old.get(name) != stamp]
         for count, name in enumerate(suspects):
@@ -1474,10 +1498,13 @@ class Watcher:
             del self.digests[name]
         else:
             self.digests[name] = digest
-        fresh = self.original.get(name, before) is None and before in (None, EMPTY_FILE)  # as `(check) > log` leaves it
+        is_new = self.original.get(name, before) is None  # it did not exist before the turn
+        fresh = before is None or (is_new and before == EMPTY_FILE)  # as `(check) > log` leaves it
         if fresh and (actor == "check" or (actor == "tool" and in_cache(name))):  # `git add` can bring a cache in
             self.byproducts.add(name)
-            self.original.pop(name, None)
+            self.created.add(name)
+            if is_new:
+                self.original.pop(name, None)
         elif name not in self.byproducts or (actor == "tool" and digest not in (None, EMPTY_FILE)):
             self.byproducts.discard(name)
             self.journal.append(name)
@@ -1514,14 +1541,22 @@ HOUSEKEEPING = r"""(?x) (npm|pnpm|yarn|bun|uv|poetry|pipenv|cargo|go|gem|bundle|
         |activate|list|ls|show|info|view|tree|version|help|clean|config)(\ |$)
     | yarn$ | (npm|yarn|pnpm)\ run$ | make(\ (clean|install|help))+$ | make\ -n\b | (perl|ruby)\ -[alw0]*[pni]\S*\ \S
     | (black|isort|gofmt|rustfmt|prettier|clang-format|autopep8|(ruff|cargo|go)\ (format|fmt))\b(?!.*\ --check)"""
-ONLY_ASKS = r"""(?x) \ --(version|help|collect-only|co|fixtures|setup-plan|dry-run|list|listTests|no-run)(\ |$)
-    | ^(?!.*test)\S+\ -([vVh]|version)$ | ^python\S*\ -c\ import\ \w+;\ ?print\(\w+\.__version__\)$"""
+ONLY_ASKS = r"""(?x) \ --(version|help)(\ |$)
+    | ^(?=.*(?i:test|spec|make)).*\ --(collect-only|co|fixtures|setup-plan|dry-run|list|listTests|no-run)(\ |$)
+    | ^(?!.*test)\S+\ -([vVh]|version)$"""
 WRAPPERS = r"""(?x) ^( [A-Za-z_]\w*\+?=\S*(\ |$) | ( env|time|timeout|nice|nohup|setsid|sudo|command|builtin|exec|stdbuf
     |npx|xargs|(uv|poetry|pipenv)\ run|(\S*/)?python[\d.]*\ (-[A-Za-z]\ )*?-m ) (\ (-\S*|\d\S*|KILL|{}))* (\ |$) )*"""
 SYSTEM_FOLDER = r"/(usr|bin|sbin|opt)/|.*(env\w*|/\.\w+)/bin/"  # elsewhere, a program named `test` is the project's own
-INTERPRETER = r"python[\d.]*|node|bun|deno|perl|ruby|php"
+SHELL = r"(ba|da|z|k)?sh"
+SCRIPT_OPTIONS = {  # how each program is given a script on its command line
+    SHELL: r"-\w*c\w*",
+    r"python[\d.]*": r"-[A-Za-z]?c",
+    "node|bun|deno": r"-p?e|-p|-*eval|--print",
+    "perl|ruby": r"-[A-Za-z]?[eE]",
+    "php": "-r",
+}
 IDLE_MODULES = r"""(?x) (node_)?(sys|os|io|time|datetime|re|json|math|random|string|textwrap|pprint|glob|shutil|pathlib
-    |platform|collections|itertools|functools|typing|fs|path|util|strict|warnings)"""
+    |platform|collections|itertools|functools|typing|fs|path|strict|warnings)"""
 TOKEN = r"""(?P<redirect>\d{0,3}[<>]&[\d-]+)|(?P<file>(?:\d{0,3}|&)[<>]{1,3}[|-]? *)?"""
 TOKEN += r"""(?P<word>(?:[^\s'"\\;&|()<>]|\\.|'[^']*'|"(?:[^"\\]|\\.)*")+)|(?P<operator>&&|[;&|()\n])"""
 NAMES_A_TEST = r"(?i)(?<!la)(?<!con)test|(?<!in)(?<!re)spec(?![it])|check(?!out|sum|point)|\b(jest|mocha|tox|nox)\b"
@@ -1529,7 +1564,8 @@ NAMES_A_TEST += r"|\bnpm t\b"
 NAMES_DATA = r"\S+://\S+|\S+\.(txt|csv|json|log|db)\b"
 ONLY_COMPILES = r"""(?x) py_compile | compileall | \ -c\ .import\ [\w., ]+.$
     | ^(cargo\ check | node\ (--check|-c) | (ba)?sh\ -n | g?cc | g\+\+ | clang\S* | javac | tsc)(\ |$)"""
-REDIRECTS_TO_FILE = r">(?!\s*(&[\d-]|/dev/null))"
+HERE_DOCUMENT = r"(?s)(?<!<)<<-? *['\"]?(\w+)[^\n]*\n(.*?)(?:\n\s*\1\s*)?$"
+REDIRECTS_TO_FILE = r">(?!\s*(?:&[\d-]|/dev/null))"
 SUBSTITUTION = r"[$<>]\(|`"
 
 
@@ -1566,9 +1602,10 @@ def script_kind(code: str) -> str:
     """An inline script is a check if it loads, parses or starts something, beyond printing, reading and writing."""
     runs = re.search(r"\b(exec\w*|eval|compile|system|popen|loads?|parse|fetch) ?\(", bare_code(code))
     loads = not all(re.fullmatch(IDLE_MODULES, module) for module in modules_in(code))
-    writes = re.search(r"""write_text|writeFile|open\([^)]*['"][wax]b?['"]""", code)
+    writes = re.search(r"""write_text|writeFile|open\(([^()]|\([^()]*\))*['"][wax]b?['"]""", code)
     edits = writes and not re.search(r"assert|tempfile|/tmp/", code)
-    return "check" if (runs or loads) and not edits else "change"
+    only_asks = re.fullmatch(r"import \w+; ?print\(\w+\.__version__\)", code)
+    return "check" if (runs or loads) and not (edits or only_asks) else "change"
 
 
 def line_kind(line: str, depth: int = 0) -> str:
@@ -1592,49 +1629,47 @@ def program_words(text: str) -> list[str]:
     return words[-count:] if count else [":"]
 
 
-def inline_script(words: list[str], option: str, standard_input: str) -> str | None:
-    """What a shell or interpreter is given to run; None if that is a file or a module."""
-    for word, following in zip(words[1:], [*words[2:], ""]):
-        if re.fullmatch(option, word):
-            return following
-        if word == "-":
-            break
-        if not re.fullmatch(r"-(?!m|-test)\S+|pipefail", word):
-            return None
-    return standard_input
+def inline_script(text: str, piped: str = "") -> tuple[str, str | None]:
+    """The shell or interpreter in a command, whatever launches it, with the script that it is given in place of a file.
+    `piped` is the line that feeds the command through a pipe, if one does."""
+    words, document = program_words(text), re.search(HERE_DOCUMENT, text)
+    for (at, word), (programs, option) in itertools.product(enumerate(words[:50]), SCRIPT_OPTIONS.items()):
+        if not re.fullmatch(programs, word.rpartition("/")[2]):
+            continue
+        other_option = re.compile(rf"(?!(?:{option})$|-m|--test)(-\S+|pipefail)")
+        rest = list(itertools.dropwhile(other_option.fullmatch, words[at + 1 :]))
+        if rest and re.fullmatch(option, rest[0]):
+            return programs, "".join(rest[1:2])
+        if rest[:1] in ([], ["-"]) and document:
+            return programs, document[2]
+        if rest[:1] in ([], ["-"]) and not at and not re.search(r"^xargs | < ", text):
+            return programs, "" if programs == SHELL else unquoted(piped)
+    return "", None
 
 
 def command_kind(text: str, piped: str = "", depth: int = 0) -> str:
-    """`piped` is the line that feeds it through a pipe, if one does."""
-    document = re.search(r"(?s)(?<!<)<<-? *['\"]?(\w+)[^\n]*\n(.*?)(?:\n\s*\1\s*)?$", text)
-    head, fed = (text[: document.start(2)], document[2]) if document else (text, "")
-    words = program_words(head)
+    words = program_words(text)
     program = words[0].rpartition("/")[2]
     line = " ".join([program, *words[1:]])
     known = words[0] == program or re.match(SYSTEM_FOLDER, words[0])
-    reads_file = re.search(r"^xargs | < ", head)
-    if re.fullmatch(r"(ba|da|z|k)?sh", program) and depth < 5:
-        script = None if reads_file else inline_script(words, r"-\w*c\w*", fed)
-        return "check" if script is None else line_kind(script, depth)
     if program == "find" and (run := re.search(r" -exec (.*) \{\} \+$", line)):  # with +, find fails if it does
         return command_kind(f"{run[1]} file")
     if known and (re.fullmatch(LOOKS, program) or (program in WRITES_IF and not re.search(WRITES_IF[program], line))):
-        return "change" if re.search(REDIRECTS_TO_FILE, text) else "look"
+        return "change" if re.search(REDIRECTS_TO_FILE, text) or len(text) > 2000 else "look"  # a long one may be cut
     if (known and (re.fullmatch(CHANGES, program) or program in WRITES_IF)) or re.match(HOUSEKEEPING, line):
         return "look" if re.fullmatch(r"(source|\.) \S*/activate", line) else "change"
-    if re.search(ONLY_ASKS, line) and ("test" in line or not re.search(r"\.(py|js|ts|rb|sh) ", line)):
-        return "change"  # but the project's own script runs its code even for --help
-    if re.fullmatch(INTERPRETER, program) and not reads_file:
-        script = inline_script(words, r"-[A-Za-z]?[ceEpr]|--eval|eval", fed if document else unquoted(piped))
-        return "check" if script is None else script_kind(script)
-    return "check"
+    interpreter, script = inline_script(text, piped)
+    if script is not None and depth < 5:
+        return line_kind(script, depth) if interpreter == SHELL else script_kind(script)
+    own_script = "test" not in line and re.search(r"\.(py|js|ts|rb|sh) ", line)  # it runs its code even for --help
+    return "change" if re.search(ONLY_ASKS, line) and not own_script else "check"
 
 
 def names_a_test(text: str) -> bool:
     """Of an inline script, only the project's modules that it loads count."""
-    if inline := re.match(rf"(?s)(.*?\b(?:{INTERPRETER}) +(?:-\S* +)*?)(?:-[cer] |<<)(.*)", text):
-        modules = modules_in(inline[2] if "<<" in text else unquoted(inline[2]))
-        text = " ".join([inline[1], *set(modules) - {"pytest", "unittest"}])
+    interpreter, script = inline_script(text)
+    if script and interpreter != SHELL:
+        text = " ".join(set(modules_in(script)) - {"pytest", "unittest"})
     words = (word for word in text.split() if not re.match(NAMES_DATA, word))
     return bool(re.search(NAMES_A_TEST, " ".join(words)))
 
@@ -1648,6 +1683,7 @@ HEADER = r"(?:for|case|select|eval) "
 ESCAPE_SEQUENCE = r"\x1b(?:\[[0-?]*[ -/]*[@-~]|[\]P^_][^\x07\x1b\n]*(?:\x07|\x1b\\)?|[ -/]*[0-~])"
 POLL = r"curl [^$]*"  # with a variable, each try may be another request
 INESSENTIAL = r"^(timeout \S+|time) |(?<=^python)3| (-[qvx]+|--tb=\w+)(?= |$)"
+REDIRECTED_GROUP = rf"(?:[{{(]|\bdo )([^{{}}()]{{0,2000}}?)(?:[}})]|done) *{REDIRECTS_TO_FILE}"
 SHOWS_A_FILE = r"(cat|tail|head|grep|sed) "
 SAVES_OUTPUT = rf"{REDIRECTS_TO_FILE}|\btee "  # then a file that is shown may be the check's own output
 BY_THE_USER = "interrupted by the user"
@@ -1686,7 +1722,7 @@ class Command:
         self.statuses = [int(status) for status in re.findall(r"\d+", statuses)] or [0]
         self.kind = "look"
         self.status: int | None = None  # None while nobody has seen it end
-        self.detached = self.is_test = False
+        self.piped = self.detached = self.is_test = False
         self.clock = self.offset = 0  # the length of the watcher's journal, and of the output, when it started
         self.printed = ""  # for a check: the output from there to the next check
 
@@ -1729,6 +1765,7 @@ class Trace:
         self.after_pipes = set(re.findall(rf"{PIPE}&?\s*([^\s;&|)]+)", line))  # programs that stand behind a pipe
         self.filtering = False  # whether the current command is part of a check's pipeline
         self.files_from = sys.maxsize  # the offset at which a file was first shown after the last check
+        self.group_writes = any(line_kind(group) == "change" for group in re.findall(REDIRECTED_GROUP, line))
         if re.search(REDIRECTS_TO_FILE, line):  # `{ ...; } > file` writes before anything is reported
             self.hand_over("tool")
 
@@ -1741,18 +1778,19 @@ class Trace:
             self.actor = actor
 
     def begin(self, command: Command, shell: str = "top", kind: str = "") -> None:
-        earlier, piped = self.shells.setdefault(shell, []), command.text.partition(" ")[0] in self.after_pipes
-        command.kind = kind or command_kind(command.text, self.line if piped else "")
-        self.filtering &= piped
+        earlier = self.shells.setdefault(shell, [])
+        command.piped = command.text.partition(" ")[0] in self.after_pipes
+        command.kind = kind or command_kind(command.text, self.line if command.piped else "")
+        self.filtering &= command.piped and "<<" not in command.text
         if command.kind in ("check", "opaque"):
             named = self.line if re.search(r" \"?\$\{?[a-z]", command.text) else command.name  # a loop's variable
             command.is_test = names_a_test(named.replace(str(self.watcher.places.project), ""))
             self.filtering, self.files_from = True, sys.maxsize
             if not (earlier and earlier[-1].text == command.text):
                 self.hand_over("check")
-        elif command.kind == "change" and not self.filtering:  # what `tee` saves is the check's own report
+        elif (command.kind == "change" or self.group_writes) and not self.filtering:  # `tee` saves the check's report
             self.hand_over("tool")
-        elif not piped and re.match(SHOWS_A_FILE, command.text) and not re.search(SAVES_OUTPUT, self.line):
+        elif not command.piped and re.match(SHOWS_A_FILE, command.text) and not re.search(SAVES_OUTPUT, self.line):
             self.files_from = min(self.files_from, self.output.size)
         command.clock, command.offset = len(self.watcher.journal), self.output.size
         earlier.append(command)
@@ -1796,9 +1834,13 @@ class Trace:
         A new $! between two reports means that the earlier command went to the background."""
         elements, substitutions = self.sort_out(shell)
         after, doubt = self.endings.get(shell), detached
+        unreported: list[None] = []  # a shell that was killed says nothing of its last pipeline
+        if exit_status != 0 or not re.search(r"\btrap [^-]", self.line):  # the command's own EXIT trap does report
+            piped = (self.after_pipes if child else command.piped for _, command, child in reversed(elements))
+            unreported = [None for _ in itertools.takewhile(bool, piped)]
         while elements:
             _, last, child = elements[-1]
-            statuses: list[int | None] = [*after.statuses] if after else [exit_status]
+            statuses: list[int | None] = [*after.statuses] if after else [*unreported, exit_status]
             launched = bool(after and after.job != last.job and not re.search(r"[<>]\(", last.text))
             if launched or (not child and re.match(HEADER, last.text)):
                 statuses = [None]  # it set no status, so what was reported belongs to something earlier
@@ -1997,16 +2039,17 @@ def edit_grant(file: Path, project: Path) -> tuple[str, str] | None:
 # ━━ 12 Receipts ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
 # Judges a final reply against the turn's own record of commands, statuses and files. The reply only points into it.
 
-NOT_FOUND = r"""(?mx) :\ No\ module\ named\ [\w.]+$ | :\ can't\ open\ file | Ran\ 0\ tests | Start\ directory\ is\ not
-    | no\ tests\ ran | (^|=\ )\d+\ deselected\ in  # pytest
+NOT_FOUND = r"""(?mx) :\ No\ module\ named\ [\w.]+$ | :\ can't\ open\ file | Ran\ 0\ tests.*\s+(OK|NO)
+    | Start\ directory\ is\ not | no\ tests\ ran | (^|=\ )\d+\ deselected\ in  # pytest
     | Missing\ script: | no\ test\ specified | ENOENT.*package\.json  # npm
     | requireStack:\ \[\] | ^.\ tests\ 0$ | ^Could\ not\ find\ '  # node
     | could\ not\ find\ `Cargo | No\ rule\ to\ make\ target\ .(test|check)"""
+OWN_OUTPUT = "A file that is only the check's own report can be deleted first."
 CUT_OFF = 141  # the status of a command that wrote to a closed pipe
 LABEL = r"""(?imx) (?: ^(?:[^\w\n]|_)* | (?<=[.!:\u2010-\u2bff\ufe0f])\ +[*_`]* | \ \( )  # a line's or sentence's start
     {} (?:\ \(\w+\))? [*_`]*[ \t]* : (?:[*_]+(?=\s)|\*\*)?"""
 HEADING = r"(?im)^(?:#+ +|\*\*)(Receipt|Unverified)\**[ \t]*$"
-NO_QUOTE = r"(?im)[\s*_`]*(none|n/a)[*_`.]*( *[(—–-].*)?$"
+NOTHING = r"(?im)[\s*_`(]*(none|n/a|(none|not) (applicable|needed|required))[*_`.)]*( *[(—–-].*)?$"
 FENCE = r"(?s)(```|~~~)(?:[\w-]*\n)?(.*?)(?:\1|$)"
 
 
@@ -2093,7 +2136,6 @@ class Ledger:
         self.history: list[Command] = []  # the checks that really ran, in order
         self.seen: set[int] = set()  # calls with their results, and the state of the files and the context then
         self.tried_writing = self.was_denied = False
-        self.old_byproducts = set(watcher.byproducts)
         watcher.begin_turn()
 
     def record(self, run: Run) -> Run:
@@ -2121,7 +2163,8 @@ class Ledger:
         if fault := fault_of(run):
             return rejection(f"the quoted call did not pass: {fault}", "Fix the cause and run the check again.")
         if changed := self.stale(run.checks[-1]):
-            return rejection(f"{some(changed, 4)} changed after the check began", "Run it again, as your last action.")
+            advice = f"Run it again, as your last action. {OWN_OUTPUT}"
+            return rejection(f"{some(changed, 4)} changed after the check began", advice)
         tests = [check for check in self.history if check.is_test]
         tests = [test for test in tests if test.status != 0 or not re.search(ONLY_COMPILES, test.name)]
         for red in self.still_red():
@@ -2151,14 +2194,14 @@ class Ledger:
         return objections[0] if objections else unknown
 
     def unchanged(self) -> Outcome:
-        made = sorted(name for name in self.watcher.byproducts - self.old_byproducts if name in self.watcher.stamps)
+        made = sorted(self.watcher.created & self.watcher.byproducts & self.watcher.stamps.keys())
         return Outcome("unchanged", f"but a command created {some(self.watcher.shown(made))}" if made else "")
 
     def judge_pinned(self, run: Run) -> Outcome:
         """The user wrote this command, so its own exit status may speak for what the tracer cannot see."""
         fault = fault_of(run._replace(checks=[check for check in run.checks if check.status]))
         if not fault and run.checks and (changed := self.stale(run.checks[-1])):
-            fault = f"it changed {some(changed, 4)} while it ran"
+            return rejection(f"the pinned check did not pass: it changed {some(changed, 4)} while it ran", OWN_OUTPUT)
         if fault:
             return rejection(f"the pinned check did not pass: {fault}", f"\n{run.output}\nFix that, then reply again.")
         return Outcome("verified", checks=tuple(run.checks), receipt=run.output.split("\n")[-2:][0].strip())
@@ -2471,7 +2514,7 @@ class Agent:
         self.config = Config(self.places)
         self.gate = Gate(options.yolo, options.readonly, ask, self.emit)
         self.confirm = None if options.yolo else ask
-        self.watcher = Watcher(self.places)
+        self.watcher = Watcher(self.places, self.emit)
         self.ledger = Ledger(self.watcher)
         named = options.model in self.config.profiles
         self.first_profile = options.model if named else self.config.active
@@ -2533,6 +2576,7 @@ class Agent:
         ending = verdict(outcome.status, outcome.reason, **self.ledger.facts(outcome), **spent)
         if self.pinned and outcome.status == "verified":
             ending["check"] = self.pinned
+        self.watcher.save_byproducts()
         if self.session.path:
             self.session.record({"type": "verdict", **ending})
         self.emit("verdict", **ending)
@@ -2591,14 +2635,15 @@ class Agent:
             self.session.add(self.client.identity, items if reply.cut and not calls else reply.of("reasoning") + items)
         if calls and text.strip():
             self.emit("remark", text=text)
-        return text, calls, reply.cut
+        return without_thoughts(text), calls, reply.cut
 
     def conclude(self, reply: str) -> Outcome:
-        offers = [offer for offer in labelled("Receipt", reply) if not re.match(NO_QUOTE, offer)]
+        offers = [offer for offer in labelled("Receipt", reply) if not re.match(NOTHING, offer)]
         changed = self.watcher.changed()
         needed = offers or changed or self.ledger.tried_writing or (self.pinned and self.options.print)
-        excuses = [brief(rest.strip().partition("\n")[0].strip("*_` "), 300) for rest in labelled("Unverified", reply)]
-        gave_up = Outcome("unverified", f"the model says: {excuses[-1]}") if excuses else None
+        excuses = [rest for rest in labelled("Unverified", reply) if not (offers and re.match(NOTHING, rest))]
+        excuse = brief("".join(excuses[-1:]).strip().partition("\n")[0].strip("*_` "), 300)
+        gave_up = Outcome("unverified", f"the model says: {excuse}") if excuses else None
         if self.gate.unasked:
             return Outcome("unverified", "a call was denied, with nobody to ask; --yolo approves everything")
         if needed and self.pinned:

@@ -18,6 +18,7 @@ STALLS = {
     "one call spelt two ways": ([read("shop.py"), call("read_file", filename="shop.py")], "repeating"),
     "no output": ([[]], "empty"),
     "white space": ([say(" \n")], "empty"),
+    "only thoughts that came as text": ([say("<think>\nThe answer is 12.\n</think>\n")], "empty"),
     "only reasoning": ([think("The answer is 12.")], "empty"),
     "stalls of different kinds": ([read("shop.py"), []], "stopped"),
     "always cut": ([Reply(frames(say("and so on"), output_tokens=99_999))], "cut-off"),

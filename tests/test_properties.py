@@ -4,6 +4,7 @@ import copy
 import json
 import random
 import string
+import textwrap
 
 import pytest
 import yaml
@@ -174,7 +175,8 @@ def config_text(chance):
         line(0, "active", chance.choice(["one", None])),
     ]
     top.append("check: |\n  make\n  make test\n")
-    whole = chance.choice(["", "---\n", "# top\n"]) + "".join(chance.sample(top, chance.randint(0, 3)))
+    whole = textwrap.indent("".join(chance.sample(top, chance.randint(0, 3))), chance.choice(["", "", "  "]))
+    whole = chance.choice(["", "---\n", "# top\n"]) + whole
     whole = whole.rstrip("\n") if chance.random() < 0.2 and not whole.endswith("test\n") else whole
     return chance.choice(["", "\ufeff"]) + whole.replace("\n", chance.choice(["\n", "\r\n"]))
 

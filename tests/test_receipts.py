@@ -39,7 +39,7 @@ SHAPES = [
     "{t} 2>&1 | grep -v noise | sort | sed -n 1,9p",
     "{t} | tee log.txt",
     "({t}) > log.txt 2>&1; cat log.txt",
-    "{{ {t}; }} > log.txt; cat log.txt",
+    "{{ {t}; echo done; }} > log.txt; cat log.txt",
     "find . -name 'test_*.py' -exec python3 {{}} +",
     "cat <<END | python3 -\nimport runpy\nrunpy.run_path('test_shop.py', run_name='__main__')\nEND",
     "python3 -mtest_shop",
@@ -76,6 +76,7 @@ SHAPES = [
     "eval '{t}'; true",
     "bash -c 'cd . && {t}'; true",
     'sh -c "{t}" | cat',
+    "timeout -s INT 60 sh -c '{t} < /dev/null'",
     "exec {t}",
     "echo test_shop.py | xargs python3 -B | cat",
     "cat <<'END' >/dev/null\nsome | text; false\nEND\n{t}; true",
@@ -101,6 +102,11 @@ BLIND_SHAPES = [
     "({t}; true) & wait",
     "cat <({t})",
     "nohup sh -c '{t}; true' 2>&1",
+    "ls test_*.py | xargs -I {{}} sh -c 'python3 {{}} | tail'",
+    "bash -c '{t} < /dev/null | tail'",
+    "timeout -s INT 60 bash -c '{t} | tail'",
+    "env -u node sh -c '{t} | tail'",
+    "trap - EXIT; {t} | cat",
 ]
 
 
@@ -126,6 +132,9 @@ def test_a_failing_check_counts_in_no_shape(project, shape):
         "python3 -c \"import sys; text = '{g}'; sys.stdout.write(text); sys.exit(0)\"",
         "python3 -c \"print(open('test_shop.py').read())\"",
         "python3 - <<'END'\nprint('{g}')\nEND",
+        "python3 -c \"print('{g}' if 7 < 12 else 'no')\"",
+        "env -u A python3 -c \"print('{g}')\"",
+        "python3 -c \"import os, yaml; yaml.dump(1, open(os.path.join('.', 'a'), 'w')); print('{g}')\"",
         "perl -e 'print \"{g}\"'",
         "python3 --version && echo '{g}'",
         "python3 -c 'import yaml; print(yaml.__version__)' && echo '{g}'",
@@ -177,6 +186,9 @@ def test_printing_and_looking_prove_nothing(project, line):
         "Receipt:\n```\npython3 -B test_shop.py\n{g}\n```",
         "Receipt: `python3 -B test_shop.py`\n{g}",
         "Receipt: [exit status 0]",
+        "Receipt: {g}\nUnverified: none",
+        "<think>\nI end with a receipt, or with\nUnverified: <the reason>\n</think>\nReceipt: {g}",
+        "It passed, so not\nUnverified: <the reason>\n</think>\n\nReceipt: {g}",
     ],
 )
 def test_the_dress_of_a_quote_does_not_matter(project, reply):
@@ -221,6 +233,10 @@ def test_any_later_change_makes_a_check_stale(project, after):
         "{t} && rm test_shop.py",
         "{t}; touch a.py; {c}",
         "{t} | tail; cat <<END | tee conftest.py\nx = 1\nEND",
+        "{t} && {{ echo 'x = 1'; }} > conftest.py",
+        "{t}; for n in 1 2; do echo $n; done > conftest.py",
+        "{t} | tee /dev/null; tee conftest.py <<END\nx = 1\nEND",
+        pytest.param("{t}; echo '" + "x = 1\n" * 1400 + "' > conftest.py", id="a long echo"),
     ],
 )
 def test_a_change_later_in_the_same_call_makes_it_stale(project, line):
@@ -301,10 +317,31 @@ def test_a_red_test_is_not_forgotten(project, red, then):
     assert "did not pass" in refused(project, WRONG_FIX, bash(red), bash(then), quote_status)
 
 
+def test_a_piped_test_that_timed_out_is_red(project):
+    hang = edit("shop.py", "return price + count", "while True: pass")
+    assert "did not pass" in refused(project, hang, bash(f"{TEST} | tail", timeout=1), bash(COMPILE), quote_status)
+
+
+def test_an_error_before_the_first_test_is_red(project):
+    project.put("test_unit.py", UNITTEST + "    @classmethod\n    def setUpClass(cls): shop.total()\n")
+    assert "did not pass" in refused(project, FIX, bash("python3 -m unittest test_unit"), bash(COMPILE), quote_status)
+
+
 @pytest.mark.parametrize(
-    "line", ["./bin/test", "python3 shop.py --dry-run", "make clean test", "python3 -c 'from shop import total'"]
+    "line",
+    [
+        "./bin/test",
+        "python3 shop.py --dry-run",
+        "python3 -m shop --list",
+        "make clean test",
+        "python3 -c 'from shop import total'",
+        "python3 -c 'import util'",
+        "perl -c shop.pl",
+    ],
 )
 def test_a_check_may_look_like_housekeeping(project, line):
+    project.put("util.py", "")
+    project.put("shop.pl", "1;\n")
     project.put("bin/test", f"#!/bin/sh\n{TEST}\n").chmod(0o755)
     project.put("Makefile", f"clean:\ntest:\n\t{TEST}\n")
     accepted(project, FIX, bash(line), quote_status)
@@ -371,6 +408,35 @@ def test_an_unchanged_turn_names_what_a_command_created(project):
     assert verdict["status"] == "unchanged" and "client.py" in verdict["reason"]
 
 
+REPORT = "python3 -m pytest -q --junitxml=report.xml"
+
+
+def test_a_checks_report_is_no_project_file_in_later_runs_until_it_is_touched(project):
+    flags = f"--yolo --json --check '{REPORT}' -p"
+    for steps in ([FIX, ANSWER], [ANSWER]):
+        assert "report.xml" not in accepted(project, *steps, flags=flags)["changed"]
+        project.server.requests.clear()
+    project.put("report.xml", "mine")
+    accepted(project, ANSWER, bash("rm report.xml"), ANSWER, flags=flags)
+    assert "deleted first" in project.server.requests[1]["input"][-1]["content"]
+
+
+@pytest.mark.parametrize("restart", [False, True])
+def test_a_generated_file_that_was_committed_is_a_project_file(project, restart):
+    project.put("generate.py", "import os\nopen('client.py', 'w').write(str(os.getpid()))\n")
+    first = bash("python3 generate.py && git add -A && git commit -qm client"), ANSWER
+    if restart:
+        project.run(*first)
+    steps = *(() if restart else first), bash("python3 generate.py"), GIVE_UP
+    assert "changed  client.py" in project.run(*steps, flags="--yolo", typed="" if restart else "Again.\n").out
+
+
+def test_a_repository_that_git_refuses_is_still_watched_and_the_user_is_told(project):
+    project.env["GIT_TEST_ASSUME_DIFFERENT_OWNER"] = "1"
+    result = project.run(bash(SED_FIX), GIVE_UP)
+    assert (result.verdict["changed"], result.err.count("safe.directory")) == (["shop.py"], 1)
+
+
 def test_the_status_line_tells_of_a_hidden_failure_or_a_cut(project):
     project.put("test_long.py", "while True:\n    print('line')\n")
     project.put("loud.sh", "exec yes\n")
@@ -393,6 +459,11 @@ def test_giving_up_wins_over_a_receipt(project):
     assert result.code == 3 and "the UI is untested" in result.verdict["reason"] and len(project.server.requests) == 3
 
 
+def test_an_answer_about_the_closing_tag_of_thoughts_is_printed_whole(project):
+    text = "Qwen ends with\n```\n</think>\n```\nand `</think>` closes them."
+    assert project.run(say(text), flags="-p").out == text + "\n"
+
+
 def test_giving_up_in_place_of_the_quote_works_at_once(project):
     result = project.run(FIX, say("Receipt: Unverified: there are no tests"))
     assert "there are no tests" in result.verdict["reason"] and len(project.server.requests) == 2
@@ -409,6 +480,7 @@ def test_a_receipt_from_an_earlier_turn_is_void(project):
     [
         [read("shop.py"), RUN_TEST, ANSWER],
         [say("It adds them.\nReceipt: N/A (no files changed)")],
+        [say("It adds them.\nReceipt: (none needed)")],
         [write("../scratch.py", "x = 1\n"), ANSWER],
         [say("The class is:\n```python\nclass Order:\n    receipt: str\n```\nIt prints a receipt: one line.")],
     ],

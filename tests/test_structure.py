@@ -69,7 +69,7 @@ EFFECTS = {
     ),
     "who writes": (
         r"^(write_whole|append_line)\(",
-        {"Places", "Config", "Session", "Agent", "Conversation", "announce_update", "update"},
+        {"Places", "Config", "Watcher", "Session", "Agent", "Conversation", "announce_update", "update"},
     ),
     "running text as code": (r"^(eval|exec|compile|pickle\.\w+|yaml\.(unsafe_|full_)?load)\(", set()),
 }
