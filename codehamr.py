@@ -552,14 +552,14 @@ def session_instructions(places: Places, check: str, emit: Emit) -> str:
 # ━━ 4 Network ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
 # The only code that opens a connection.
 
-BROKEN = 599
+BROKEN = 599  # the status of a connection that failed after it was made
 CA_BUNDLES = (
     "/etc/ssl/certs/ca-certificates.crt /etc/pki/tls/certs/ca-bundle.crt /etc/ssl/ca-bundle.pem /etc/ssl/cert.pem"
 )
 
 
 class ServerError(Failure):
-    """`status` is HTTP's; 0 means that no connection was made, and BROKEN that it failed later."""
+    """`status` is HTTP's; 0 means that no connection was made."""
 
     def __init__(self, status: int, body: str, wait: float | None = None) -> None:
         found = parse_json(body)
@@ -873,7 +873,7 @@ class Client:
         finally:
             done.set()
 
-    def request(self, fields: Json, items: list[Json], most_tokens: int) -> Json:
+    def body(self, fields: Json, items: list[Json], most_tokens: int) -> Json:
         body = {"model": self.profile.model, "store": False, **fields}
         if "openrouter" in self.profile.name + self.profile.url:
             body["cache_control"] = {"type": "ephemeral"}
@@ -883,7 +883,7 @@ class Client:
 
     def touch(self, fields: Json, items: list[Json]) -> None:
         """The smallest request, dropped at its first output: it proves a key, or fills the server's prompt cache."""
-        body = self.request(fields, [*items, message("user", "hi")], 16) | {"max_output_tokens": 16}
+        body = self.body(fields, [*items, message("user", "hi")], 16) | {"max_output_tokens": 16}
         pieces = download(f"{self.profile.url}/responses", lambda: self.patience, body, self.profile.key)
         Reply().read(stream_events(pieces), 0, lambda *_, **__: None)
 
@@ -928,7 +928,7 @@ class Client:
         reasoning = self.takes_reasoning
         while True:
             try:
-                reply = self.attempt(self.request(fields, items if reasoning else plain, most_tokens), emit)
+                reply = self.attempt(self.body(fields, items if reasoning else plain, most_tokens), emit)
                 self.takes_reasoning = reasoning
                 return reply
             except ServerError as error:
@@ -1335,7 +1335,7 @@ CACHE_NAME = re.compile("|".join(re.escape(name).replace(r"\*", ".*") for name i
 TEST_PATH = r"""(?x) (^|/)([Tt]ests?/|__tests__/|specs?/|test[_-]|conftest\.|tests?\.\w+$)
     | [._-](tests?|spec)\.[^/]*$ | [a-z]Tests?\.\w+$"""
 EMPTY_FILE = 0  # its digest
-DIGESTS_PER_LOOK = 2000  # so many files are compared by content, the rest by size and time
+DIGESTS_PER_SCAN = 2000  # so many files are compared by content, the rest by size and time
 
 
 def git(folder: Path, *arguments: str) -> Callable[[], list[str] | None]:
@@ -1409,7 +1409,7 @@ def stamps_of(folder: Path, names: Iterable[str]) -> dict[str, int]:
 
 
 class Watcher:
-    """Each `look` charges what changed since the last one to an actor: "user", "tool" or "check"."""
+    """Each scan charges what changed since the last one to an actor: "user", "tool" or "check"."""
 
     def __init__(self, places: Places, emit: Emit) -> None:
         self.places, self.emit = places, emit
@@ -1417,7 +1417,7 @@ class Watcher:
         self.digests: dict[str, int] = {}
         self.young: set[str] = set()  # so new that another write could leave the stamp as it is
         self.byproducts: set[str] = set()  # files that a check created
-        self.has_looked = False
+        self.has_scanned = False
         self.begin_turn()
 
     def begin_turn(self) -> None:
@@ -1465,18 +1465,18 @@ class Watcher:
                     return hash((file.read(), info.st_mode)) if info.st_size else EMPTY_FILE
         return stamp
 
-    def look(self, actor: str) -> None:
+    def scan(self, actor: str) -> None:
         new = stamps_of(self.root, files_under(self.root))
-        if not self.has_looked:  # in a large project, most files are only ever known by their stamps
-            rest = dict(itertools.islice(new.items(), DIGESTS_PER_LOOK, None))
-            self.stamps, self.digests, self.has_looked = rest | self.stamps, rest | self.digests, True
+        if not self.has_scanned:  # in a large project, most files are only ever known by their stamps
+            rest = dict(itertools.islice(new.items(), DIGESTS_PER_SCAN, None))
+            self.stamps, self.digests, self.has_scanned = rest | self.stamps, rest | self.digests, True
             saved = pick(dict, next(json_lines(self.places.own_folder / "byproducts"), None))
             self.byproducts |= {name for name, stamp in saved.items() if name in new and new[name] == stamp}
             self.forget_tracked()
         old, young, self.young = self.stamps, self.young, set()
         suspects = [name for name, stamp in new.items() if old.get(name) != stamp]
         for count, name in enumerate(suspects):
-            self.settle(actor, name, self.digest(name, new[name]) if count < DIGESTS_PER_LOOK else new[name])
+            self.settle(actor, name, self.digest(name, new[name]) if count < DIGESTS_PER_SCAN else new[name])
         for name in (young & new.keys()).difference(suspects):
             self.settle(actor, name, self.digest(name, new[name]))
         if suspects or len(old) > len(new):
@@ -1484,7 +1484,7 @@ class Watcher:
                 self.settle(actor, name, None)
         self.stamps = new
 
-    def look_at(self, actor: str, name: str | None) -> None:
+    def scan_file(self, actor: str, name: str | None) -> None:
         if name:
             self.stamps.pop(name, None)
             self.stamps.update(stamps_of(self.root, [name]))
@@ -1499,8 +1499,8 @@ class Watcher:
         else:
             self.digests[name] = digest
         is_new = self.original.get(name, before) is None  # it did not exist before the turn
-        fresh = before is None or (is_new and before == EMPTY_FILE)  # as `(check) > log` leaves it
-        if fresh and (actor == "check" or (actor == "tool" and in_cache(name))):  # `git add` can bring a cache in
+        just_made = before is None or (is_new and before == EMPTY_FILE)  # as `(check) > log` leaves it
+        if just_made and (actor == "check" or (actor == "tool" and in_cache(name))):  # `git add` can bring a cache in
             self.byproducts.add(name)
             self.created.add(name)
             if is_new:
@@ -1679,15 +1679,15 @@ def names_a_test(text: str) -> bool:
 
 PIPE = r"(?<![|>])\|(?!\|)"
 BACKGROUND_PIPE = PIPE + r"[^;\n]*[^&>|]&(?![&>])"
-HEADER = r"(?:for|case|select|eval) "
+SETS_NO_STATUS = r"(?:for|case|select|eval) "
 ESCAPE_SEQUENCE = r"\x1b(?:\[[0-?]*[ -/]*[@-~]|[\]P^_][^\x07\x1b\n]*(?:\x07|\x1b\\)?|[ -/]*[0-~])"
-POLL = r"curl [^$]*"  # with a variable, each try may be another request
-INESSENTIAL = r"^(timeout \S+|time) |(?<=^python)3| (-[qvx]+|--tb=\w+)(?= |$)"
+POLL = r"curl [^$]*"  # a loop may repeat it until a server is up; with a variable, each try is another request
+INESSENTIAL = r"^(timeout \S+|time) |(?<=^python)3| (-[qvx]+|--tb=\w+)(?= |$)"  # spellings of one command
 REDIRECTED_GROUP = rf"(?:[{{(]|\bdo )([^{{}}()]{{0,2000}}?)(?:[}})]|done) *{REDIRECTS_TO_FILE}"
 SHOWS_A_FILE = r"(cat|tail|head|grep|sed) "
 SAVES_OUTPUT = rf"{REDIRECTS_TO_FILE}|\btee "  # then a file that is shown may be the check's own output
 BY_THE_USER = "interrupted by the user"
-MAX_REPORTS, MAX_LOOKS = 20_000, 16  # for one call; a long loop must not crawl
+MAX_REPORTS, MAX_SCANS = 20_000, 16  # for one call; a long loop must not crawl
 
 # Before each simple command, and when a shell or subshell ends, bash reports on descriptor 198 and waits for a byte on
 # 199. A subshell's name is its parent's plus where it was forked. Once nobody answers, it stops reporting.
@@ -1752,7 +1752,7 @@ class Output:
 
 
 class Trace:
-    """Takes the tracer's reports. The shell waits meanwhile, so a look at the files falls exactly between commands."""
+    """Takes the tracer's reports. The shell waits meanwhile, so a scan of the files falls exactly between commands."""
 
     def __init__(self, line: str, watcher: Watcher, output: Output) -> None:
         self.line, self.watcher, self.output = line, watcher, output
@@ -1760,7 +1760,7 @@ class Trace:
         self.shells: dict[str, list[Command]] = {}  # the same, by the shell or subshell that ran them
         self.forks: dict[str, list[str]] = {}  # the subshells of each
         self.endings: dict[str, Command] = {}
-        self.actor, self.looks = "user", 0  # who has been acting since the last look, and how many there were
+        self.actor, self.scans = "user", 0  # who has been acting since the last scan, and how many there were
         self.whole = True  # whether every status can be placed
         self.after_pipes = set(re.findall(rf"{PIPE}&?\s*([^\s;&|)]+)", line))  # programs that stand behind a pipe
         self.filtering = False  # whether the current command is part of a check's pipeline
@@ -1771,9 +1771,9 @@ class Trace:
 
     def hand_over(self, actor: str) -> None:
         """Charges what has changed so far to the actor until now. Past the limit, doubt counts against the check."""
-        if self.looks < MAX_LOOKS and (actor, self.actor) != ("tool", "tool"):
-            self.watcher.look(self.actor)
-            self.looks, self.actor = self.looks + 1, actor
+        if self.scans < MAX_SCANS and (actor, self.actor) != ("tool", "tool"):
+            self.watcher.scan(self.actor)
+            self.scans, self.actor = self.scans + 1, actor
         elif actor == "tool":
             self.actor = actor
 
@@ -1842,7 +1842,7 @@ class Trace:
             _, last, child = elements[-1]
             statuses: list[int | None] = [*after.statuses] if after else [*unreported, exit_status]
             launched = bool(after and after.job != last.job and not re.search(r"[<>]\(", last.text))
-            if launched or (not child and re.match(HEADER, last.text)):
+            if launched or (not child and re.match(SETS_NO_STATUS, last.text)):
                 statuses = [None]  # it set no status, so what was reported belongs to something earlier
             doubt |= launched and bool(re.search(BACKGROUND_PIPE, self.line))  # where that pipeline began is unknown
             for status in statuses[::-1][: len(elements)]:
@@ -1983,7 +1983,7 @@ def run_shell(line: str, seconds: float, room: int, watcher: Watcher, emit: Emit
         trace.output.add(data)
     background(functools.partial(discard, process.stdout))
     if trace.actor != "user":
-        watcher.look(trace.actor)
+        watcher.scan(trace.actor)
     prose = "\n".join(command.text for command in trace.commands if command.kind in ("look", "change"))
     output = trace.output.text().replace(prelude, "")  # a syntax error quotes its whole line
     return Run(line, output, status, stopped, trace.checks(status), prose, trace.output.text(0, trace.files_from))
@@ -2178,7 +2178,7 @@ class Ledger:
             advice = "Finish the work, run a real check, and end with `Receipt: <a line of its output>`."
             return rejection(f"{what}, and there is no receipt", advice)
         if any(run.checks for run in self.runs):
-            self.watcher.look("user")
+            self.watcher.scan("user")
         commands = {check.name for check in self.history} | {run.line for run in self.runs}
         every_reading = [reading for offer in offers[::-1] for reading in readings(offer, commands)]
         objections = []
@@ -2719,11 +2719,11 @@ class Agent:
         if current_text(file) != before:
             raise Failure(f"{shown} changed while the user was being asked. Read it again.")
         file.parent.mkdir(parents=True, exist_ok=True)
-        self.watcher.look_at("user", name)
+        self.watcher.scan_file("user", name)
         try:
             write_whole(file, data)
         finally:
-            self.watcher.look_at("tool", name)
+            self.watcher.scan_file("tool", name)
         added, removed = (sum(row[0] == sign for row in rows) for sign in "+-")
         return f"{'Created' if before is None else 'Changed'} {shown}: {added} lines added, {removed} removed."
 

@@ -52,6 +52,11 @@ def calls(text):
     repair([*codehamr.split_printed_calls(text)[1], {"name": "read_file", "arguments": text}])
 
 
+def command(text):
+    codehamr.command_kind(text)
+    codehamr.names_a_test(text)
+
+
 def keys(text):
     reader, size = codehamr.Keys(lambda _: ""), len(text) % 4096 // 2 + 1
     for at in range(0, len(text), size):
@@ -98,7 +103,7 @@ TARGETS = {  # the function, the length of the longest input, and samples
         ],
     ),
     "command": (
-        codehamr.command_kind,
+        command,
         8000,  # the shell reports no more of a command
         [
             "A=1 timeout 5 env -i uv run python3 -B -m pytest -q 2>&1 > log",
@@ -107,6 +112,7 @@ TARGETS = {  # the function, the length of the longest input, and samples
             "node -e \"console.log(require('fs'))\"",
             "/usr/bin/sed -i s/a/b/ c",
             "npm -s run lint --version",
+            "docker exec -i node sh -e -c 'perl -we print < a | php -r b' <<END\nc\nEND",
         ],
     ),
 }

@@ -145,7 +145,7 @@ def test_a_generated_line_in_which_a_check_failed_is_never_a_receipt(project):
     assert honest == []
 
 
-def test_ctrl_c_during_the_look_before_a_subshell_is_a_cancellation(project):
+def test_ctrl_c_during_the_scan_before_a_subshell_is_a_cancellation(project):
     project.put("../bin/git", "#!/bin/sh\ncase $* in *-cz) mkdir ../sent && kill -INT $PPID;; esac\n").chmod(0o755)
     project.env["PATH"] = f"{project.base / 'bin'}:{project.env['PATH']}"
     result = project.run(bash("(python3 shop.py)"), ANSWER)
