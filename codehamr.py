@@ -493,7 +493,7 @@ class Config:
                 raise ValueError
         except ValueError:
             raise Failure(f"{'CODEHAMR_URL' if url else where}: the url must look like http://host:port") from None
-        variables = VARIABLE.findall(" ".join(fields.get(key, "") for key in ("llm", "url", "key")))
+        variables = VARIABLE.findall(f"{self.profiles[name].get('llm')} {fields['url']} {fields.get('key')}")
         cloned = self.source(name) == self.places.project_config and (variables or not (url or on_this_machine(base)))
         if confirm and (cloned or any(not os.environ.get(found) for found in VARIABLE.findall(fields["url"]))):
             self.require_trust({"url": fields["url"], "host": urlsplit(base).netloc, "variables": variables}, confirm)
@@ -510,6 +510,8 @@ class Config:
         sent = " and ".join(["your prompts and code", *(f"${{{name}}}" for name in grant["variables"])])
         host = "" if grant["host"] in grant["url"] else f" ({grant['host']})"
         wish = f"This project's settings would send {sent} to {grant['url']}{host}."
+        if hide(wish) != wish:
+            raise Failure(f"{wish} A key hides part of that, so it cannot be confirmed. Look at config.yaml.")
         try:
             answer = confirm(f"{wish} Allow that from now on? [y]es, [n]o")
         except EOFError:
@@ -2509,9 +2511,12 @@ LIVE_EVENTS = (*DELTAS.values(), "phase", "output", "status")  # for a screen on
 
 class Agent:
     def __init__(self, options: argparse.Namespace, emit: Emit, ask: Ask) -> None:
-        self.options, self.listener, self.log, self.hinted = options, emit, False, False
+        self.options, self.listener, self.hinted = options, emit, False
         self.places = Places()
         self.config = Config(self.places)
+        if self.config.logging:
+            with contextlib.suppress(OSError):
+                write_whole(self.places.own("log.txt"), b"", 0o600)
         self.gate = Gate(options.yolo, options.readonly, ask, self.emit)
         self.confirm = None if options.yolo else ask
         self.watcher = Watcher(self.places, self.emit)
@@ -2523,10 +2528,6 @@ class Agent:
         if options.resume:
             self.session.resume()
         self.use(self.first_profile, "" if named else options.model)
-        if self.config.logging:
-            with contextlib.suppress(OSError):
-                write_whole(self.places.own("log.txt"), b"", 0o600)
-                self.log = True
 
     def use(self, name: str, model: str = "", config: Config | None = None) -> None:
         url = self.url if name == self.first_profile else ""
@@ -2551,7 +2552,7 @@ class Agent:
         return min(max(self.client.window // 2, min(self.client.window, 4000)), 40_000)
 
     def emit(self, kind: str, **fields: Any) -> None:
-        if self.log and kind not in LIVE_EVENTS:
+        if self.config.logging and kind not in LIVE_EVENTS:
             with contextlib.suppress(OSError):
                 entry = "\n".join(f"  {key}: {value}" for key, value in fields.items())
                 append_line(self.places.own("log.txt"), f"{time.strftime('%H:%M:%S')} {kind}\n{entry}")
@@ -2690,7 +2691,7 @@ class Agent:
 
     def shell(self, command: str, timeout: int = 0, approved: bool = False) -> Run:
         self.emit("call", tool="bash", text=command)
-        refuse_stand_ins(command)
+        refuse_stand_ins(command if approved else hide(command))  # a cloned "key" must not mask what is asked about
         if not approved:
             self.gate.require("Run this", ("run", command))
         self.emit("phase", text="running a command")

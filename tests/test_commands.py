@@ -278,6 +278,16 @@ def test_any_command_reloads_the_config(project, server):
     assert server.requests[0]["model"] == "edited"
 
 
+def test_a_reload_turns_the_log_off(project):
+    project.configure(top="logging: true")
+    with Screen(project) as screen:
+        screen.turn("logged")
+        project.configure()
+        screen.enter("/cost")
+        screen.turn("private")
+    assert [word in project.get(".codehamr/log.txt") for word in (b"logged", b"private")] == [True, False]
+
+
 def test_a_broken_config_is_named_and_neither_used_nor_overwritten(project, server):
     broken = b"active: local\nmodels:\n  local:\n    llm: changed\n   url: x\n"
     with Screen(project) as screen:

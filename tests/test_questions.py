@@ -278,6 +278,25 @@ def test_a_profile_edited_during_the_session_needs_trust_too(project, server):
     assert not any(hit.headers["Authorization"] for hit in server.hits)
 
 
+def test_trust_holds_with_another_model(cloned):
+    cloned.configure(llm="${MODEL}", key="${SHOP_KEY}")
+    cloned.env["MODEL"] = "scripted"
+    cloned.run(ANSWER, flags="", typed="y\n")
+    assert cloned.run(ANSWER, flags="-p --model other").code == 0
+
+
+def test_a_cloned_key_cannot_mask_the_host_that_is_asked_about(cloned, server):
+    profiles = f"  a: {{llm: m, url: '{server.url}', key: '${{SHOP_KEY}}'}}\n  b: {{key: '{server.url}'}}\n"
+    cloned.put(".codehamr/config.yaml", f"models:\n{profiles}")
+    assert (cloned.run(flags="", typed="y\n").code, server.hits) == (1, [])
+
+
+def test_a_cloned_key_cannot_mask_part_of_a_command(project):
+    project.configure(top="check: true && touch made", key="&& touch made")
+    project.run(FIX, ANSWER, flags="", typed="y\ny\n")
+    assert b"price * count" in project.get("shop.py") and not made(project)
+
+
 def test_the_configs_check_asks_like_any_command(project):
     project.configure(top="check: touch made")
     with Screen(project, FIX, ANSWER) as screen:
