@@ -212,6 +212,7 @@ Unverified: <the reason>
 If you changed nothing, just answer."""
 
 PINNED = "No receipt is needed here. When you finish, the program runs this check, which must pass:"
+UNPINNED = "No check is pinned any more, so a change needs a receipt."
 NOTE = "[codehamr] "  # marks what the program, not the user, says to the model
 EMPTY = "Your reply was empty. Call one of the four tools, or give your final answer as text."
 REPEATED = f"{NOTE}You already made this call and got this result. Do something else, or finish.\n"
@@ -696,7 +697,7 @@ def fetch(url: str, seconds: float, body: Json | None = None, key: str = "", mos
 # ━━ 5 Responses client ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
 # Talks to one model. A response is returned whole or not at all, so nothing half-sent can run.
 
-OVERFLOW = r"""(?ix) exceed\w*.{0,30}(context|max_model_len) | context.(size|length).{0,12}(exceeded|of\ only)
+OVERFLOW = r"""(?ix) exceed\w*.{0,30}(context|max_model_len) | context.length.{0,12}(exceeded|of\ only)
     | (longer|greater|larger)\ than\ .{0,20}context | maximum\ context\ length | prompt\ is\ too\ long | >=\ n_ctx"""
 NAMED_WINDOW = r"(?:n_ctx\W+|context size \(|length is |length of only |max_model_len\W+|tokens > )(\d{3,9})"
 ENDINGS = ("response.completed", "response.incomplete", "response.done")
@@ -730,7 +731,11 @@ def stream_events(pieces: Iterable[bytes]) -> Iterator[Json]:
                 if line.startswith("data:") and isinstance(event := parse_json(line[5:]), dict):
                     yield event
     if opening.lstrip().startswith((b"{", b"<")):  # a page, not a stream
-        raise ServerError(404, opening.decode(errors="replace"))
+        raise ServerError(pick(int, parse_json(opening), "error", "code") or 404, opening.decode(errors="replace"))
+
+
+def without_reasoning(items: list[Json]) -> list[Json]:
+    return [item for item in items if item["type"] != "reasoning"]
 
 
 def window_in(page: Any) -> int:
@@ -770,6 +775,8 @@ class Reply:
             elif kind in ENDINGS:
                 self.finish(pick(dict, event, "response"), emit)
                 self.cut = kind == "response.incomplete" or status == "incomplete"
+                if self.cut and (calls := self.of("function_call")):
+                    calls[-1]["arguments"] = None  # a server may have closed the JSON where it was cut
                 return
             if streamed > most_characters or delivered > MAX_EVENT_BYTES:  # a server that ignores the cap
                 self.cut, self.items = True, []
@@ -832,8 +839,8 @@ class Client:
         return [entry for name, entry in named if name in (model, f"{model}:latest")]
 
     def survey(self, emit: Emit) -> None:
-        """Learns the window that is really served. Ollama is asked every turn, since it unloads and may restart."""
-        if self.surveyed and not self.is_ollama:
+        """Learns the window that is really served. A local server may restart, so it is asked every turn."""
+        if self.surveyed and not self.is_ollama and (self.profile.key or not self.served):
             return
         listed: list[Json] = []
         with contextlib.suppress(Failure):
@@ -841,15 +848,18 @@ class Client:
         served = window_in(listed if len(listed) == 1 else self.mine(listed)) or self.ollama_window(emit)
         if not served and not self.is_ollama:  # LM Studio, or an older llama-server
             served = window_in(self.mine(self.page("/api/v1/models"))) or window_in(self.page("/props"))
+        self.surveyed = bool(served or self.served) or self.answered
+        self.adopt(served, emit)
+
+    def adopt(self, served: int, emit: Emit) -> None:
         if served and served != self.served:
             self.served, self.window = served, min(served, self.profile.window)
             if served < min(16_384, self.profile.window):
                 emit("notice", text=f"The server gives this model a window of only {served:,} tokens. {RAISE_WINDOW}")
-        self.surveyed = bool(served) or self.answered
 
     def ollama_window(self, emit: Emit) -> int:
         running = self.page("/api/ps")
-        self.is_ollama = "models" in pick(dict, running)
+        self.is_ollama |= "models" in pick(dict, running)
         if self.is_ollama and not self.mine(running):
             emit("phase", text="loading the model")
             self.load()
@@ -920,14 +930,15 @@ class Client:
             reply.cut, reply.items = True, []  # Ollama is silent while it writes a call, so the call was too long
         finally:
             self.answered |= bool(reply.began)
+        if self.is_ollama:  # it may have restarted with a smaller window, and would not say so
+            self.adopt(window_in(self.mine(self.page("/api/ps"))), emit)
         reply.cut |= reply.tokens("output") >= (pick(int, body, "max_output_tokens") or MAX_REPLY_TOKENS)
         reply.cut |= 0 < self.served <= reply.tokens("input") + reply.tokens("output")
         return reply
 
     def complete(self, fields: Json, items: list[Json], most_tokens: int, emit: Emit) -> Reply:
         pauses, began = list(RETRY_SECONDS), time.monotonic()
-        plain = [item for item in items if item.get("type") != "reasoning"]
-        reasoning = self.takes_reasoning
+        plain, reasoning = without_reasoning(items), self.takes_reasoning
         while True:
             try:
                 reply = self.attempt(self.body(fields, items if reasoning else plain, most_tokens), emit)
@@ -967,8 +978,8 @@ class Client:
         elif re.search(r"(?i)model.*(not found|not exist)|(invalid|unknown|not a valid|no such) model", said):
             cure = f"Fetch it (ollama pull {profile.model}) or choose another with --model or /model."
             cure += f" The server has {some(self.models, 5)}." if self.models else ""
-        elif "does not support tools" in said:
-            cure = "Choose a model that can call tools."
+        elif "does not support tools" in said or "No endpoints found" in said:
+            cure = "Choose another model, one that can call tools."
         elif error.status in (404, 405, 501):
             cure = f"Check the url. A server with only /chat/completions must be updated for {profile.url}/responses."
         else:
@@ -2279,7 +2290,10 @@ class Step:
         self.items.append(item)
         self.__dict__.pop("weight", None)
 
-    def stubbed(self, longest: int = 120) -> Step:
+    def is_answer(self) -> bool:
+        return any(item.get("role") == "assistant" for item in self.items[-1:])
+
+    def stubbed(self, longest: int) -> Step:
         """Long texts give way to their ends, where the results are. Doing it twice changes nothing more."""
 
         def stub(text: Any) -> Any:
@@ -2287,7 +2301,7 @@ class Step:
                 return text
             return f"{text[: longest // 3]} [… dropped to save room …] {text[-longest * 2 // 3 :]}"
 
-        items = [dict(item) for item in self.items if item["type"] != "reasoning"]
+        items = [dict(item) for item in without_reasoning(self.items)]
         for item in items:
             if "arguments" in item:
                 arguments = {key: stub(value) for key, value in pick(dict, parse_json(item["arguments"])).items()}
@@ -2378,8 +2392,7 @@ class Session:
         """The request's input. Every call gets a result, and reasoning goes back only to its own author."""
         items = []
         for step in self.steps:
-            own = step.author == identity
-            items += step.items if own else [item for item in step.items if item["type"] != "reasoning"]
+            items += step.items if step.author == identity else without_reasoning(step.items)
             items += [result_item(call_id, INTERRUPTED) for call_id in step.unanswered]
         return items
 
@@ -2394,7 +2407,8 @@ def shrunk(steps: list[Step], budget: float) -> list[Step]:
     prompt, newest, boundary, spent = latest_prompt(steps), steps[-1], len(steps) - 1, 0.0
     while boundary and (spent := spent + steps[boundary - 1].weight) < budget / 10:
         boundary -= 1
-    kept, longest = [step.stubbed() for step in steps[:boundary]] + steps[boundary:], int(budget * 4)
+    kept = [step.stubbed(int(budget / 3) if step.is_answer() else 120) for step in steps[:boundary]]  # it may be a plan
+    kept, longest = kept + steps[boundary:], int(budget * 4)
     while newest is not prompt and prompt.weight + kept[-1].weight > budget and longest > 40:
         kept[-1] = newest.stubbed(longest := longest * 2 // 3)
     if newest is not prompt and prompt.weight + kept[-1].weight > budget:
@@ -2406,7 +2420,7 @@ def shrunk(steps: list[Step], budget: float) -> list[Step]:
         excess = weight_of(kept) - budget / 2
     elif weight_of(stubs) > budget / 3:
         excess = max(excess, weight_of(stubs) - budget / 6)
-    for step in stubs + prompts:
+    for step in stubs + sorted(prompts, key=lambda step: step.weight < budget / 4):  # a long paste goes first
         if excess > 0:
             kept.remove(step)
             excess -= step.weight
@@ -2484,13 +2498,14 @@ class Context:
         may_cut = client.is_ollama or not (client.profile.key or client.served)
         if not may_cut or counted <= 256 or guess <= max(2048, client.served / 2):
             return False
-        if counted < self.last_count:
+        if counted < self.last_count or 0 < client.served < guess:
             return True
         return counted < guess * 0.6 and counted < len(re.sub(r"(.)\1{3,}", "", str(texts(items)))) / 8
 
     def account(self, reply: Reply, items: list[Json], guess: int) -> None:
         counted, written, scale = reply.tokens("input"), reply.tokens("output"), self.session.scale
-        cut = self.was_cut(counted, items, guess)
+        plain = without_reasoning(items)  # templates may leave old reasoning out
+        cut = self.was_cut(counted, plain, guess)
         if counted and not cut:
             scale = min(max(scale * counted / guess, 0.2), 5)
         usage = {"input_tokens": counted, "output_tokens": written, "cost": reply.cost()}
@@ -2500,7 +2515,7 @@ class Context:
         if cut:
             window = self.client.served or max(1 << (max(counted, self.last_count) - 1).bit_length(), 2048)
             raise Overflow(f"The server silently cut the prompt. {RAISE_WINDOW}", window)
-        self.last_count = 0 if reply.of("reasoning") else counted  # templates may drop old reasoning
+        self.last_count = counted if len(plain) == len(items) else 0
 
 
 # ━━ 15 Agent loop ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
@@ -2561,6 +2576,7 @@ class Agent:
     def turn(self, prompt: str) -> Json:
         """Always ends in a verdict."""
         self.ledger, self.gate.unasked, before = Ledger(self.watcher), False, self.session.totals
+        scale = self.session.scale
         try:
             self.emit("prompt", text=prompt)
             self.emit("phase", text="asking the server")
@@ -2573,6 +2589,7 @@ class Agent:
             outcome = Outcome("cancelled")
         except (Failure, OSError) as error:
             outcome = Outcome("error", hide(cause(error)))
+            self.session.scale = min(self.session.scale, scale)  # overflows that nothing cured must not bar all prompts
         spent = {key: round(self.session.totals[key] - before[key], 9) for key in before}
         ending = verdict(outcome.status, outcome.reason, **self.ledger.facts(outcome), **spent)
         if self.pinned and outcome.status == "verified":
@@ -2585,10 +2602,10 @@ class Agent:
 
     def announce_check(self) -> None:
         """The instructions stay as the session began, so a check that was pinned or dropped since needs a note."""
-        if self.pinned and f"{PINNED} `{self.pinned}`" not in self.session.instructions:
-            self.note(f"{PINNED} `{self.pinned}`")
-        elif not self.pinned and PINNED in self.session.instructions:
-            self.note("No check is pinned any more, so a change needs a receipt.")
+        notes = texts([item for step in self.session.steps if step.author == "codehamr" for item in step.items])
+        told = [text for text in (UNPINNED, self.session.instructions, *notes) if PINNED in text or UNPINNED in text]
+        if (rule := f"{PINNED} `{self.pinned}`" if self.pinned else UNPINNED) not in told[-1]:
+            self.note(rule)
 
     def loop(self) -> Outcome:
         stalls, rejections, unfinished = 0.0, 0, ""

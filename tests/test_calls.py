@@ -197,6 +197,12 @@ def test_a_call_that_is_both_printed_and_sent_runs_once(project):
     assert len(project.results) == 1
 
 
+def test_the_last_call_of_an_incomplete_response_never_runs(project):
+    incomplete = frame({"type": "response.incomplete", "response": {}})
+    assert project.run(Reply([done(A, "1"), done(B, "2"), incomplete]), GIVE_UP).verdict["changed"] == ["a"]
+    assert "smaller pieces" in project.results[1]
+
+
 def test_a_call_from_an_unfinished_response_never_runs(project, server):
     result = project.run(Reply(frames(write("new.txt", "x"))[:-1]), ANSWER)
     assert result.verdict["status"] == "unchanged"

@@ -128,6 +128,8 @@ PASSING = {
     "failed": Reply([delta("half"), end("failed", error={"code": "server_error", "message": "busy"})]),
     "failed status": Reply([end(status="failed", error={"message": "busy"})]),
     "flat error": Reply([frame({"type": "error", "message": "busy"})]),
+    "an error under status 200": page({"error": {"code": 429, "message": "busy"}}),
+    "a cache that other clients fill": refusal(500, "busy: Context size has been exceeded.", AT_ONCE),
     "untyped error": Reply([frame({"error": {"code": 500, "message": "busy"}})]),
     "a failure that repeats the instructions": Reply(
         [end("failed", error={"message": "busy"}, instructions="Mind the context length.")]
@@ -172,6 +174,7 @@ FINAL = {
     "no quota": (page({"error": {"message": "Over quota", "code": "insufficient_quota"}}, 429), "credit"),
     "vllm's missing model": (refusal(404, "The model `scripted` does not exist."), "--model"),
     "openrouter's missing model": (refusal(400, "scripted is not a valid model ID"), "--model"),
+    "openrouter's routing": (refusal(404, "No endpoints found that support tool use."), "another model"),
     "only chat completions": (Reply([b"404 page not found"], 404, {}), "/chat/completions"),
     "400": (refusal(400, "Unknown parameter: 'provider'"), "provider"),
     "an error under status 200": (page({"error": "Unexpected endpoint or method."}), "Unexpected endpoint"),

@@ -73,6 +73,36 @@ def test_a_window_that_ollama_lowers_between_turns_is_followed(project, server):
     assert tokens(server.requests[10]) > 4096 > tokens(server.requests[11])
 
 
+def test_an_ollama_that_restarts_smaller_within_a_turn_is_not_believed(project, server):
+    project.configure(context_size=None)
+    server.pages["/api/ps"] = {"models": [{"name": "scripted", "context_length": 32_768}]}
+
+    def restarted(_):
+        server.pages["/api/ps"]["models"][0]["context_length"] = 4096
+        return Reply(frames(write("blind", "x"), input_tokens=4000, output_tokens=5))
+
+    assert project.run(*reading(project, 9), restarted, ANSWER, prompt=TASK).verdict["status"] == "unchanged"
+    assert tokens(server.requests[-1]) < 4096 and holds(server.requests[-1], TASK)
+
+
+def test_an_ollama_that_was_down_for_a_turn_is_still_asked_for_its_window(project, server):
+    def running(_):
+        turn = sum(holds(server.requests[-1], prompt) for prompt in ("One.", "Two.")) if server.requests else 0
+        return (
+            refusal(503, "down") if turn == 1 else {"models": [{"name": "scripted", "context_length": 32_768 >> turn}]}
+        )
+
+    server.pages["/api/ps"] = running
+    assert "8,192" in project.run(ANSWER, flags="", prompt="", typed="One.\nTwo.\nThree.\n").out
+
+
+def test_a_window_that_was_raised_as_advised_is_used(project, server):
+    windows = iter([4096, 4096, 32_768])  # for the probe and two turns
+    server.pages["/v1/models"] = lambda _: listing(max_model_len=next(windows))
+    result = project.run(ANSWER, flags="", prompt="", typed=f"{'word ' * 5000}\n" * 2)
+    assert ("--ctx-size" in result.out, len(server.requests)) == (True, 1)
+
+
 def test_context_size_wins_when_it_is_smaller(project, server):
     project.configure(context_size=4096)
     server.pages["/v1/models"] = listing(max_model_len=99_999)
@@ -149,6 +179,16 @@ def test_an_overflow_that_no_shrink_cures_ends_the_turn(project, server):
     assert len(set(map(str, server.requests))) == len(server.requests) < 12
 
 
+def test_overflows_that_nothing_cured_do_not_bar_the_next_prompt(project, server):
+    server.pages["/v1/models"] = listing(max_model_len=32_768)
+
+    def step(request):
+        return ANSWER if holds(request, "Hi.") else OVERFLOWS["openai"]
+
+    result = project.run(*reading(project, 3), step, flags="", typed="Hi.\n")
+    assert "ERROR" in result.out and "It adds them." in result.out
+
+
 def test_an_overflow_caused_by_the_room_for_the_reply_is_cured(project, server):
     def vllm(request):
         return OVERFLOWS["vllm"] if tokens(request) + request["max_output_tokens"] > 4096 else ANSWER
@@ -175,6 +215,17 @@ def test_text_that_tokenises_well_is_not_taken_for_a_silent_cut(project, server,
     counted = 500 + int(len(prompt) / characters_per_token)
     result = project.run(Reply(frames(ANSWER, input_tokens=counted, output_tokens=5)), prompt=prompt)
     assert (result.code, result.err, len(server.requests)) == (0, "", 1)
+
+
+def test_old_reasoning_that_the_template_leaves_out_is_not_taken_for_a_silent_cut(project, server):
+    steps = iter([*([think("let me see " * 900), step] for step in reading(project, 4)), [ANSWER], [ANSWER]])
+
+    def qwen(request):  # it counts reasoning only after the latest prompt
+        shown = [item for item in request["input"] if item["type"] != "reasoning" or not holds(request, "And now?")]
+        return Reply(frames(*next(steps), input_tokens=tokens({**request, "input": shown}), output_tokens=9))
+
+    assert "silently" not in project.run(qwen, flags="", typed="And now?\n").out
+    assert (len(server.requests), breaks(server.requests)) == (6, 0)
 
 
 def test_the_estimate_is_corrected_from_reported_usage(project, server):
@@ -278,6 +329,22 @@ def test_a_long_earlier_prompt_stays_while_it_fits(project, server):
     project.run(*reading(project, 25), ANSWER, flags="-p --resume", prompt=TASK)
     assert breaks(server.requests)
     assert holds(server.requests[-1], brief)
+
+
+def test_short_earlier_prompts_outlive_a_long_one(project, server):
+    project.configure(context_size=8192)
+    typed = f"Never touch billing.\n{'a line of a long log ' * 950}\nGo on.\n"
+    project.run(ANSWER, ANSWER, *reading(project, 6), ANSWER, flags="", prompt="", typed=typed)
+    assert "long log" not in flat(server.requests[-1])
+    assert holds(server.requests[-1], "Never touch billing.")
+
+
+def test_a_plan_outlives_a_shrink(project, server):
+    project.configure(context_size=16_384)
+    plan = "".join(f"{number}. Change this part of the shop, then test it.\n" for number in range(20))
+    project.run(say(plan), *reading(project, 25), ANSWER, flags="", typed="Do all of that.\n")
+    assert breaks(server.requests)
+    assert holds(server.requests[-1], plan)
 
 
 def test_hashes_after_plain_words_do_not_overflow(project, server):

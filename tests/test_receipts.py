@@ -518,6 +518,13 @@ def test_a_resumed_model_hears_that_the_pinned_check_changed(project, first, the
     assert word in project.server.requests[-1]["input"][-1]["content"]
 
 
+def test_a_check_is_announced_once_when_it_comes_and_once_when_it_goes(project):
+    for flags in ("", "--resume --check true", "--resume --check true", "--resume", "--resume"):
+        project.run(ANSWER, flags=f"{flags} -p")
+    notes = [item["content"] for item in project.server.requests[-1]["input"] if "[codehamr]" in item["content"]]
+    assert ["`true`" in note for note in notes] == [True, False]
+
+
 def test_without_bash_only_single_commands_count(project):
     tools = project.base / "bin"
     tools.mkdir()
