@@ -3022,23 +3022,18 @@ class Editor:
         marked = enumerate(self.pastes, FOLDED)
         return text.translate({mark: shown(paste) for mark, paste in marked if chr(mark) in text})
 
-    def layout(self, width: int, secret: bool = False) -> tuple[list[list[tuple[int, str]]], int]:
-        """Rows of (place in the draft, what to draw there), each line ending in a blank; and the cursor's row."""
-        rows, used, cursor_row = [list[tuple[int, str]]()], 0, 0
-        for place, character in enumerate(self.text + "\n"):
+    def layout(self, width: int, secret: bool = False) -> list[tuple[int, int, str]]:
+        """For each place that the cursor can take: its row, its column, and what is drawn there."""
+        spots, row, column = [], 0, 0
+        for character in self.text + "\n":
             drawn = " " if character == "\n" else "•" if secret else character
             if not drawn.isprintable():
                 drawn = printable(self.unfolded(drawn, as_labels=True)).expandtabs(4)[:width]
-            size = width_of(drawn)
-            if used + size > width:
-                rows.append([])
-                used = 0
-            rows[-1].append((place, drawn))
-            cursor_row, used = len(rows) - 1 if place == self.at else cursor_row, used + size
-            if character == "\n":
-                rows.append([])
-                used = 0
-        return rows[:-1], cursor_row
+            if column + (size := width_of(drawn)) > width:
+                row, column = row + 1, 0
+            spots.append((row, column, drawn))
+            row, column = (row + 1, 0) if character == "\n" else (row, column + size)
+        return spots
 
     def target(self, key: str) -> int:
         """Where a key moves to, or deletes up to."""
@@ -3054,12 +3049,10 @@ class Editor:
         return max(self.at - length, 0) if backwards else min(self.at + length, len(self.text))
 
     def climb(self, rows_down: int, width: int) -> None:
-        rows, row = self.layout(width)
-        if 0 <= row + rows_down < len(rows):
-            column = sum(width_of(drawn) for place, drawn in rows[row] if place < self.at)
-            other = rows[row + rows_down]
-            passed = sum(end <= column for end in itertools.accumulate(width_of(drawn) for _, drawn in other))
-            self.at = other[min(passed, len(other) - 1)][0]
+        spots = self.layout(width)
+        row, column, _ = spots[self.at]
+        if places := [at for at, (y, x, _) in enumerate(spots) if y == row + rows_down and x <= column]:
+            self.at = places[-1]
         elif 0 <= (back := self.recalled - rows_down) <= len(self.history):
             self.draft = self.draft if self.recalled else self.text
             entry = self.history[-back] if back else self.draft
@@ -3227,16 +3220,14 @@ class Screen:
         return rows
 
     def editor_rows(self, editor: Editor, mark: str, active: bool, secret: bool = False) -> list[Line]:
-        rows, cursor_row = editor.layout(self.width - 2, secret)
-        most = max(self.height // 2, 1) if active else 1
-        first, lines = max(cursor_row - most + 1, 0), []
-        for number, row in enumerate(rows[first : first + most], first):
-            line = [("cyan bold" if active else "dim", "  " if number else f"{mark} ")]
-            for at_cursor, group in itertools.groupby(row, lambda cell: cell[0] == editor.at):
-                style = "dim" if not active else "reverse" if at_cursor else ""
-                line.append((style, "".join(drawn for _, drawn in group)))
-            lines.append(line)
-        return lines
+        spots, most = editor.layout(self.width - 2, secret), max(self.height // 2, 1) if active else 1
+        cursor, lines = spots[editor.at], dict[int, Line]()
+        for (row, at_cursor), group in itertools.groupby(spots, lambda spot: (spot[0], spot is cursor)):
+            line = lines.setdefault(row, [("cyan bold" if active else "dim", "  " if row else f"{mark} ")])
+            style = "dim" if not active else "reverse" if at_cursor else ""
+            line.append((style, "".join(drawn for _, _, drawn in group)))
+        first = max(cursor[0] - most + 1, 0)
+        return list(lines.values())[first : first + most]
 
     def status_row(self) -> str:
         status, seconds = self.status, time.monotonic() - self.turn_began if self.turn_began else self.turn_seconds
