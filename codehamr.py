@@ -2749,7 +2749,7 @@ class Agent:
 # ━━ 16 Lines and plain mode ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
 # What each event looks like, for every front end. All outside text passes `printable` on its way to a screen.
 
-Line = list[tuple[str, str]]  # pieces of style names and text
+Line = list[tuple[str, str]]  # pieces of style and text; a style names colours and terminfo attributes
 UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 BADGES = {
     "verified": ("green", "✓ VERIFIED"),
@@ -2780,7 +2780,7 @@ def verdict_lines(event: Json) -> list[Line]:
     headline, _, advice = event["reason"].partition("\n")
     if event["status"] == "unchanged":
         headline = f"no project file was changed, {headline}".removesuffix(", ")
-    head = [(colour, badge)] if colour == "dim" else [(f"{colour} bold reverse", f" {badge} ")]
+    head = [(colour, badge)] if colour == "dim" else [(f"{colour} bold rev", f" {badge} ")]
     if event["red_green"]:
         head += [("", "  "), ("red", "red"), ("", " → "), ("green", "green")]
     lines = [[*head, (colour, f"  {headline}")] if headline else head]
@@ -2943,7 +2943,7 @@ FOLDED = 0x100000  # a long paste stands in the draft as one private-use charact
 
 
 class Keys:
-    def __init__(self, capability: Callable[[str], str]) -> None:
+    def __init__(self, capability: Callable[[str], str | None]) -> None:
         self.names = {capability(codes[0]): name for name, codes in KEYS.items()}
         self.names |= {code: name for name, codes in KEYS.items() for code in codes[1:]}
         self.pending, self.fed = "", 0.0
@@ -3084,31 +3084,23 @@ class Editor:
 # real cursor rests hidden on the first live row, so a resize cannot make a redraw erase too much or too little.
 
 XTERM = {"cuu1": "A", "ed": "J", "clear": "H\x1b[2J", "rmam": "?7l", "smam": "?7h", "civis": "?25l", "cnorm": "?25h"}
-XTERM |= {"sgr0": "m", "bold": "1m", "dim": "2m", "rev": "7m", "setaf": "3{}m"}  # each follows ESC [
-COLOURS = {"red": 1, "green": 2, "yellow": 3, "cyan": 6}
+XTERM |= {"sgr0": "m", "bold": "1m", "dim": "2m", "rev": "7m", "setaf": "3%p1%dm"}  # each follows ESC [
+COLOURS = {"red": "\x1b[31m", "green": "\x1b[32m", "yellow": "\x1b[33m", "cyan": "\x1b[36m"}  # wherever there is setaf
 SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
 PHASES = {"text": "writing", "reasoning": "thinking", "retry": "trying again in"}
 MARKED = re.compile(r"(`[^`]+`|(?<![\w/*])\*\*[^\s*][^*]*(?<!\s)\*\*(?![\w/]))")
 
 
-def terminfo() -> Callable[..., str]:
-    """A look-up of this terminal's capabilities, or of xterm's if it has no usable entry."""
+def terminfo() -> dict[str, str]:
+    """This terminal's codes for drawing and for keys, or xterm's if it has no usable entry."""
     import curses
 
-    try:
+    with contextlib.suppress(curses.error):
         curses.setupterm()
-        known = bool(curses.tigetstr("cuu1") and curses.tigetstr("ed"))
-    except curses.error:
-        known = False
-
-    @functools.cache
-    def capability(name: str, *numbers: int) -> str:
-        if not known:
-            return "\x1b[" + XTERM[name].format(*numbers) if name in XTERM else ""
-        code = curses.tigetstr(name) or b""
-        return re.sub(r"\$<[^>]*>", "", (curses.tparm(code, *numbers) if code and numbers else code).decode("latin-1"))
-
-    return capability
+        if curses.tigetstr("cuu1") and curses.tigetstr("ed"):
+            entry = {name: curses.tigetstr(name) or b"" for name in [*XTERM, *(codes[0] for codes in KEYS.values())]}
+            return {name: re.sub(r"\$<[^>]*>", "", code.decode("latin-1")) for name, code in entry.items()}
+    return {name: f"\x1b[{code}" for name, code in XTERM.items()}
 
 
 def duration(seconds: float) -> str:
@@ -3139,8 +3131,7 @@ def wrapped(line: Line, width: int) -> list[Line]:
 class Screen:
     def __init__(self) -> None:
         self.code = terminfo()
-        self.styles = {name: "" if os.environ.get("NO_COLOR") else self.code("setaf", n) for name, n in COLOURS.items()}
-        self.styles |= {"bold": self.code("bold"), "dim": self.code("dim"), "reverse": self.code("rev")}
+        self.code |= COLOURS if self.code["setaf"] and not os.environ.get("NO_COLOR") else {}
         self.status: Json = {"model": "starting", "used": 0, "window": 0, "cost": 0}
         self.finished: list[Line] = []
         self.last_kind = self.streaming = self.pending = self.phase = self.tail = ""
@@ -3224,7 +3215,7 @@ class Screen:
         cursor, lines = spots[editor.at], dict[int, Line]()
         for (row, at_cursor), group in itertools.groupby(spots, lambda spot: (spot[0], spot is cursor)):
             line = lines.setdefault(row, [("cyan bold" if active else "dim", "  " if row else f"{mark} ")])
-            style = "dim" if not active else "reverse" if at_cursor else ""
+            style = "dim" if not active else "rev" if at_cursor else ""
             line.append((style, "".join(drawn for _, _, drawn in group)))
         first = max(cursor[0] - most + 1, 0)
         return list(lines.values())[first : first + most]
@@ -3246,16 +3237,16 @@ class Screen:
             text = printable(text).replace("\n", "\\n").expandtabs(4)
             text = text[: fitting(text, max(width, 0))]
             width -= width_of(text)
-            codes = "".join(self.styles[name] for name in style.split())
-            painted += f"{codes}{text}{self.code('sgr0')}" if codes and text else text
+            codes = "".join(self.code.get(name, "") for name in style.split())
+            painted += f"{codes}{text}{self.code['sgr0']}" if codes and text else text
         return painted
 
     def draw(self, live: list[Line]) -> None:
         """A frame is one write. It erases from the second column, or tmux would keep a copy of a cleared screen."""
         code, finished, self.finished = self.code, self.finished, []
         rows = [self.paint(row, self.width) for row in live[-max(self.height - 1, 1) :]]
-        frame = f"\r {code('ed')}\r" + "".join(self.paint(line) + "\r\n" for line in finished)
-        put(sys.stdout, frame + code("rmam") + "\r\n".join(rows) + code("smam") + "\r" + code("cuu1") * (len(rows) - 1))
+        frame = f"\r {code['ed']}\r" + "".join(self.paint(line) + "\r\n" for line in finished)
+        put(sys.stdout, frame + code["rmam"] + "\r\n".join(rows) + code["smam"] + "\r" + code["cuu1"] * (len(rows) - 1))
 
 
 # ━━ 19 Terminal ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
@@ -3269,7 +3260,7 @@ class Terminal:
 
     def __init__(self) -> None:
         self.screen, self.cooked, self.lock = Screen(), termios.tcgetattr(0), threading.RLock()
-        self.keys, self.editor, self.answer = Keys(self.screen.code), Editor(), Editor()
+        self.keys, self.editor, self.answer = Keys(self.screen.code.get), Editor(), Editor()
         self.events: queue.SimpleQueue[tuple[str, Json]] = queue.SimpleQueue()
         self.wakeup, self.waker = os.pipe()
         self.wanted: Json = {}  # what the agent waits for: a prompt, or the answer to a question with this "text"
@@ -3324,7 +3315,7 @@ class Terminal:
             mode[6][termios.VMIN], mode[6][termios.VTIME] = 1, 0
         with contextlib.suppress(termios.error):  # the terminal may be gone
             termios.tcsetattr(0, termios.TCSANOW, mode)
-        put(sys.stdout, self.screen.code("civis") + "\x1b[?2004h" if raw else self.screen.code("cnorm") + "\x1b[?2004l")
+        put(sys.stdout, self.screen.code["civis"] + "\x1b[?2004h" if raw else self.screen.code["cnorm"] + "\x1b[?2004l")
 
     def suspend(self, *_: object) -> None:
         with self.lock:
@@ -3419,7 +3410,7 @@ class Terminal:
         elif key == "redraw":
             editor.set("")
             if "text" not in self.wanted:  # what is asked about stays
-                put(sys.stdout, self.screen.code("clear"))
+                put(sys.stdout, self.screen.code["clear"])
         elif key == "suspend":
             self.signal_agent(signal.SIGTSTP)
         elif key != "cancel":
