@@ -3487,16 +3487,15 @@ class Conversation:
         if prompt:
             self.front.emit("asked", text=prompt)
             self.guarded(lambda: self.handle(prompt))
-        with contextlib.suppress(EOFError):
-            while True:
-                try:
-                    line, self.cancelled = self.front.read_prompt(), False
-                    self.guarded(functools.partial(self.handle, line))
-                except KeyboardInterrupt:  # the terminal counts its own Ctrl+C
-                    if self.cancelled and isinstance(self.front, Plain):
-                        return
-                    self.cancelled = True
-                    self.say("\nCtrl+C again quits" if isinstance(self.front, Plain) else "cancelled")
+        while True:
+            try:
+                line, self.cancelled = self.front.read_prompt(), False
+                self.guarded(functools.partial(self.handle, line))
+            except KeyboardInterrupt:  # the terminal counts its own Ctrl+C
+                if self.cancelled and isinstance(self.front, Plain):
+                    return
+                self.cancelled = True
+                self.say("\nCtrl+C again quits" if isinstance(self.front, Plain) else "cancelled")
 
     def guarded(self, action: Callable[[], object]) -> None:
         try:
@@ -3907,7 +3906,7 @@ def converse(options: argparse.Namespace) -> None:
         agent = start_agent(options, front)
         if RELEASES_URL and os.environ.get("CODEHAMR_NO_UPDATE_CHECK") != "1":
             background(lambda: announce_update(agent.places, front.emit))
-        with contextlib.suppress(KeyboardInterrupt):  # Ctrl+C between two prompts, or twice in a row
+        with contextlib.suppress(EOFError, KeyboardInterrupt):  # the user quit, or pressed Ctrl+C twice in a row
             Conversation(agent, front).run(options.prompt)
         if agent.session.path and agent.session.steps:
             front.emit("info", text="Continue this session with: codehamr --resume")

@@ -229,3 +229,9 @@ def test_the_key_is_hidden_on_a_dumb_terminal_too(fresh, openrouter):
             screen.see(then)
         assert b"sk-or" not in screen.raw
     assert openrouter.hits[-1].headers["Authorization"] == f"Bearer {KEY}"
+
+
+def test_ctrl_d_at_the_menu_quits_on_a_dumb_terminal(fresh, openrouter):
+    with Screen(fresh, ready=MENU, TERM="dumb") as screen:
+        screen.send(ctrl("d"))
+        assert screen.see_exit() == 0, screen.text
