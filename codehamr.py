@@ -2871,7 +2871,8 @@ class Plain:
     def emit(self, kind: str, **event: Any) -> None:
         streamed = kind in ("text", "reasoning") and event["text"]
         lines = event_lines(kind, event)
-        self.open_line = "^C" if event.get("status") == "cancelled" else self.open_line
+        if event.get("status") == "cancelled":
+            self.open_line, self.queued = "^C", ""
         if self.open_line and (lines or kind == "usage" or (streamed and kind != self.open_line)):
             put(sys.stdout, "\n")
             self.open_line = ""
@@ -3478,15 +3479,18 @@ class Conversation:
     def say(self, text: str) -> None:
         self.front.emit("info", text=text)
 
-    def run(self, prompt: str) -> None:
+    def begin(self, prompt: str) -> None:
         self.say(f"codehamr {VERSION} in {self.agent.places.project}\n/help lists commands and keys.")
         said = [item for step in self.agent.session.steps for item in step.items if item["type"] == "message"]
         for item in [item for item in said if not item["content"].startswith(NOTE)][-2:]:
             self.front.emit("asked" if item["role"] == "user" else "info", text=brief(item["content"], 400))
-        self.guarded(lambda: self.probe(offer_help=True))
+        self.probe(offer_help=True)
         if prompt:
             self.front.emit("asked", text=prompt)
-            self.guarded(lambda: self.handle(prompt))
+            self.handle(prompt)
+
+    def run(self, prompt: str) -> None:
+        self.guarded(lambda: self.begin(prompt))
         while True:
             try:
                 line, self.cancelled = self.front.read_prompt(), False
@@ -3518,8 +3522,8 @@ class Conversation:
             self.cancelled = self.agent.turn(line)["status"] == "cancelled"
             return
         names = [word.lower()] if word.lower() in self.commands else self.completions(word.lower())
-        if len(names) != 1 or (names == ["/clear"] and word.lower() != "/clear"):  # nothing is erased on a guess
-            raise Failure(f"There is no command {word}. Commands: {', '.join(self.commands)}.")
+        if len(names) != 1 or (names == ["/clear"] and line.lower().split() != names):  # nothing is erased on a guess
+            raise Failure(f"There is no command {brief(line, 40)}. Commands: {', '.join(self.commands)}.")
         self.guarded(self.reload)
         self.commands[names[0]][0](argument.strip())
 
@@ -3592,12 +3596,12 @@ class Conversation:
                 return numbered.get(query, "")
 
     def offer_models(self) -> None:
-        agent, profile = self.agent, self.agent.client.profile
+        """The choice is saved, unless the model or the server was named from outside the file."""
+        agent, config, name = self.agent, self.agent.config, self.agent.client.profile.name
         if model := self.choose(agent.client.models):
-            if not agent.options.model:
-                path = agent.config.source(profile.name)
-                self.guarded(lambda: self.save(path, ["models", profile.name, "llm"], model))
-            self.switch(profile.name, model)
+            if config.profiles[name].get("llm") == agent.client.profile.model and (config.is_new or not agent.url):
+                self.guarded(lambda: self.save(config.source(name), ["models", name, "llm"], model))
+            self.switch(name, model)
 
     def offer_servers(self) -> None:
         while True:

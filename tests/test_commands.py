@@ -75,9 +75,15 @@ def test_an_unknown_command_is_refused_but_a_path_is_a_prompt(project):
 def test_the_start_of_a_command_runs_it_unless_it_erases(project):
     with Screen(project) as screen:
         screen.turn("one")
-        for line, then in (("/Co", "tokens in"), ("/cl", "no command /cl."), ("/mo", "no command /mo.")):
+        for line, then in (
+            ("/Co", "tokens in"),
+            ("/cl", "no command /cl."),
+            ("/clear is broken", "no command /clear is"),
+        ):
             screen.enter(line)
             screen.see(then)
+        screen.enter("/mo")
+        screen.see("no command /mo.")
         screen.turn("two")
     assert prompts(project.server.requests[-1]) == ["one", "two"]
 

@@ -113,6 +113,28 @@ def test_a_server_without_the_model_offers_its_own_and_the_choice_is_kept(fresh,
     assert server.requests[1]["model"] == "coder:7b"
 
 
+@pytest.mark.parametrize("key", [ctrl("c"), ctrl("d")], ids=["ctrl c", "ctrl d"])
+def test_leaving_the_first_question_does_not_send_the_first_prompt(fresh, server, key):
+    with Screen(fresh, flags="'my first prompt'", ready=MODELS) as screen:
+        screen.see_question(MODELS)
+        screen.send(key)
+        screen.see("cancelled")
+        screen.send(ctrl("d"))
+        assert screen.see_exit() == 0
+    assert not server.requests
+
+
+@pytest.mark.parametrize("variable", ["CODEHAMR_URL", "MODEL"])
+def test_a_choice_is_not_saved_over_what_the_environment_named(project, server, variable):
+    project.configure(llm="${MODEL}" if variable == "MODEL" else "absent")
+    project.env[variable] = "absent" if variable == "MODEL" else server.url
+    before = project.get(".codehamr/config.yaml")
+    with Screen(project, flags="--yolo", ready=MODELS) as screen:
+        screen.answer(MODELS, "1")
+        screen.see_status("scripted")
+    assert project.get(".codehamr/config.yaml") == before
+
+
 def test_a_slow_server_without_the_model_still_leads_to_a_choice(fresh, server):
     server.pages["/v1/models"] = Reply([1.5, b'{"data": [{"id": "tiny:1b"}]}'])
     with Screen(fresh, ready="has no qwen3.8:27b") as screen:

@@ -60,6 +60,20 @@ def test_a_line_typed_before_a_question_does_not_answer_it(project, server):
     assert not (project.dir / "made").exists()
 
 
+def test_cancelling_drops_a_line_that_was_typed_during_the_turn(project, server):
+    reply, release = held(bash("touch made"))
+    with Screen(project, reply, ANSWER, ready=">", TERM="dumb") as screen:
+        screen.send("go", ENTER)
+        screen.until(lambda: server.requests)
+        line(screen, "then push", "then push")
+        release.set()
+        screen.see("Run this?")
+        screen.send(ctrl("c"))
+        screen.see_row(PROMPT)
+        line(screen, "next", "It adds them.")
+    assert prompts(server.requests[-1]) == ["go", "next"]
+
+
 def test_pasted_lines_are_one_prompt(project, server):
     with Screen(project, ANSWER, ready=">", TERM="dumb") as screen:
         screen.send("one\rtwo\rthree\r")
