@@ -3267,7 +3267,7 @@ class Terminal:
         self.wanted: Json = {}  # what the agent waits for: a prompt, or the answer to a question with this "text"
         self.queued: list[str] = []
         self.woken = self.answering = self.quitting = self.closed = False
-        self.hint, self.last_key, self.typed = "", "", 0.0
+        self.hint, self.last_key, self.typed, self.interrupted = "", "", 0.0, 0.0
         self.crash: Exception | None = None
         self.completions: Callable[[str], list[str]] = lambda _: []
         self.on_typing: Callable[[], object] = lambda: None
@@ -3356,7 +3356,7 @@ class Terminal:
             self.screen.take(kind, event)
             self.closed |= kind == "close"
             if "replies" in event:
-                self.wanted, self.answering, self.answer = event, False, Editor()
+                self.wanted, self.answering, self.answer, self.interrupted = event, False, Editor(), 0
             elif kind == "continue":
                 self.set_raw(True)
         self.hand_out()
@@ -3391,15 +3391,14 @@ class Terminal:
 
     def press(self, key: str, text: str) -> None:
         editor, idle = self.answer if self.answering else self.editor, self.wanted and "text" not in self.wanted
-        again = key == self.last_key == "cancel"
-        self.quitting |= again or (key == "eof" and not editor.text)
-        if again and time.monotonic() < self.typed + 0.2:  # the agent is still acting on the first
-            return
+        self.quitting |= key == self.last_key == "cancel" or (key == "eof" and not editor.text)
         self.last_key, self.typed, self.hint = key, time.monotonic(), "Ctrl+C again quits" if key == "cancel" else ""
         if not idle and (key == "cancel" or (self.quitting and (self.wanted or self.screen.phase))):
             self.editor.set("\n".join(filter(None, [*self.queued, self.editor.text])))
             self.queued, self.wanted, self.answering = [], {}, False
-            self.signal_agent(signal.SIGINT)
+            if self.typed > self.interrupted + 0.2:  # or the agent is still acting on the last one
+                self.interrupted = self.typed
+                self.signal_agent(signal.SIGINT)
         elif key == "enter" and self.answering:
             self.submit_answer()
         elif key == "enter":

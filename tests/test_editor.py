@@ -275,6 +275,7 @@ def test_the_draft_survives_a_narrower_and_a_wider_window(project):
 
 def test_ctrl_c_works_after_a_paste_that_never_ended(project):
     with Screen(project) as screen:
-        screen.send("\x1b[200~half")
-        screen.until(lambda: screen.send(ctrl("c")) or screen.read(0.2) or "Ctrl+C again" in screen.text)
-        screen.see("> half")
+        screen.send("a \x1b[200~half")
+        screen.see_draft("a |")
+        screen.send(ctrl("c"))
+        screen.see("Ctrl+C again", "> a half")
