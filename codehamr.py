@@ -775,8 +775,6 @@ class Reply:
             elif kind in ENDINGS:
                 self.finish(pick(dict, event, "response"), emit)
                 self.cut = kind == "response.incomplete" or status == "incomplete"
-                if self.cut and (calls := self.of("function_call")):
-                    calls[-1]["arguments"] = None  # a server may have closed the JSON where it was cut
                 return
             if streamed > most_characters or delivered > MAX_EVENT_BYTES:  # a server that ignores the cap
                 self.cut, self.items = True, []
@@ -934,6 +932,8 @@ class Client:
             self.adopt(window_in(self.mine(self.page("/api/ps"))), emit)
         reply.cut |= reply.tokens("output") >= (pick(int, body, "max_output_tokens") or MAX_REPLY_TOKENS)
         reply.cut |= 0 < self.served <= reply.tokens("input") + reply.tokens("output")
+        if reply.cut and not self.is_ollama and (calls := reply.of("function_call")):  # Ollama drops a cut call itself
+            calls[-1]["arguments"] = None  # the server may have closed the JSON where it was cut
         return reply
 
     def complete(self, fields: Json, items: list[Json], most_tokens: int, emit: Emit) -> Reply:
@@ -1253,7 +1253,9 @@ def replace_piece(text: str, old: str, new: str, table: dict[int, int] | None = 
     too_shallow = lead.isspace() and old[0] in " \t" and "\n" not in old.strip()  # no later line shows the real depth
     if too_shallow and (shifted := replace_lines(text, old.replace("\r\n", "\n"), new)):
         return shifted
-    end = at + len(old)
+    end, (first, *later), begins = at + len(old), old.replace("\r\n", "\n").split("\n"), new.partition("\n")[0]
+    if lead.isspace() and begins in later and begins != first:  # the first line goes, and its indentation with it
+        at -= len(lead)
     return text[:at] + with_endings_of(text, straightened(new, old, text[at:end])) + text[end:]
 
 
@@ -3589,7 +3591,7 @@ class Conversation:
             rows = [f"{number:>3}  {name}" for number, name in numbered.items()]
             if len(found) > 20:
                 rows.append(f"     … and {len(found) - 20} more")
-            self.say("\n".join(rows) or f"No model matches '{query}'.")
+            self.say("\n".join(rows) or f"No model matches '{brief(query, 40)}'.")
             query = self.front.ask("Which model? Type its number, or words to search; Enter alone picks none:")
             if not query or query in numbered:
                 return numbered.get(query, "")

@@ -197,9 +197,10 @@ def test_a_call_that_is_both_printed_and_sent_runs_once(project):
     assert len(project.results) == 1
 
 
-def test_the_last_call_of_an_incomplete_response_never_runs(project):
-    incomplete = frame({"type": "response.incomplete", "response": {}})
-    assert project.run(Reply([done(A, "1"), done(B, "2"), incomplete]), GIVE_UP).verdict["changed"] == ["a"]
+@pytest.mark.parametrize("response", [{"status": "incomplete"}, {"usage": {"output_tokens": 99_999}}], ids=str)
+def test_the_last_call_of_a_cut_response_never_runs(project, response):
+    last = frame({"type": "response.completed", "response": response})
+    assert project.run(Reply([done(A, "1"), done(B, "2"), last]), GIVE_UP).verdict["changed"] == ["a"]
     assert "smaller pieces" in project.results[1]
 
 
