@@ -1099,7 +1099,8 @@ def split_printed_calls(text: str) -> tuple[str, list[Json], bool]:
 def without_thoughts(text: str) -> str:
     """A server with no reasoning parser leaves them in the text. Some templates write the opening tag themselves."""
     thoughts, end, rest = text.partition("</think>")
-    opened_before = end and thoughts.endswith("\n") and "<think>" not in thoughts and not in_fence(text, len(thoughts))
+    ends_a_line = end and (thoughts.endswith("\n") or rest.startswith("\n"))
+    opened_before = ends_a_line and "<think>" not in thoughts and not in_fence(text, len(thoughts))
     return rest.lstrip() if opened_before or text.lstrip().startswith("<think>") else text
 
 
@@ -1438,7 +1439,7 @@ class Watcher:
     def begin_turn(self) -> None:
         self.original: dict[str, int | None] = {}  # the digest of each file before the turn's tools first changed it
         self.journal: list[str] = []  # every change, by anyone; its length serves as a clock
-        self.created: set[str] = set()  # the turn's own byproducts
+        self.generated: dict[str, int | None] = {}  # as `original`, for byproducts
         self.forget_tracked()
 
     def forget_tracked(self) -> None:
@@ -1516,18 +1517,20 @@ class Watcher:
         is_new = self.original.get(name, before) is None  # it did not exist before the turn
         just_made = before is None or (is_new and before == EMPTY_FILE)  # as `(check) > log` leaves it
         if just_made and (actor == "check" or (actor == "tool" and in_cache(name))):  # `git add` can bring a cache in
-            self.byproducts.add(name)
-            self.created.add(name)
-            if is_new:
-                self.original.pop(name, None)
+            if is_new:  # one that was deleted first stays a project file, but does not make its check stale
+                self.byproducts.add(name)
+                self.generated.setdefault(name, self.original.pop(name, None))
         elif name not in self.byproducts or (actor == "tool" and digest not in (None, EMPTY_FILE)):
             self.byproducts.discard(name)
             self.journal.append(name)
             if actor != "user":
                 self.original.setdefault(name, before)
+        elif actor != "user":
+            self.generated.setdefault(name, before)
 
-    def changed(self) -> list[str]:
-        return sorted(name for name, digest in self.original.items() if self.digests.get(name) != digest)
+    def changed(self, since: dict[str, int | None] | None = None) -> list[str]:
+        digests = self.original if since is None else since
+        return sorted(name for name, digest in digests.items() if self.digests.get(name) != digest)
 
     def shown(self, names: Iterable[str]) -> list[str]:
         return [os.path.relpath(self.root / name, self.places.project).replace(os.sep, "/") for name in names]
@@ -1556,8 +1559,7 @@ HOUSEKEEPING = r"""(?x) (npm|pnpm|yarn|bun|uv|poetry|pipenv|cargo|go|gem|bundle|
         |activate|list|ls|show|info|view|tree|version|help|clean|config)(\ |$)
     | yarn$ | (npm|yarn|pnpm)\ run$ | make(\ (clean|install|help))+$ | make\ -n\b | (perl|ruby)\ -[alw0]*[pni]\S*\ \S
     | (black|isort|gofmt|rustfmt|prettier|clang-format|autopep8|(ruff|cargo|go)\ (format|fmt))\b(?!.*\ --check)"""
-ONLY_ASKS = r"""(?x) \ --(version|help)(\ |$)
-    | ^(?=.*(?i:test|spec|make)).*\ --(collect-only|co|fixtures|setup-plan|dry-run|list|listTests|no-run)(\ |$)
+ONLY_ASKS = r"""(?x) \ --(version|help|collect-only|co|fixtures|setup-plan|dry-run|list|listTests|no-run)(\ |$)
     | ^(?!.*test)\S+\ -([vVh]|version)$"""
 WRAPPERS = r"""(?x) ^( [A-Za-z_]\w*\+?=\S*(\ |$) | ( env|time|timeout|nice|nohup|setsid|sudo|command|builtin|exec|stdbuf
     |npx|xargs|(uv|poetry|pipenv)\ run|(\S*/)?python[\d.]*\ (-[A-Za-z]\ )*?-m ) (\ (-\S*|\d\S*|KILL|{}))* (\ |$) )*"""
@@ -1648,10 +1650,11 @@ def inline_script(text: str, piped: str = "") -> tuple[str, str | None]:
     """The shell or interpreter in a command, whatever launches it, with the script that it is given in place of a file.
     `piped` is the line that feeds the command through a pipe, if one does."""
     words, document = program_words(text), re.search(HERE_DOCUMENT, text)
-    for (at, word), (programs, option) in itertools.product(enumerate(words[:50]), SCRIPT_OPTIONS.items()):
+    candidates = words[: 1 if re.search(NAMES_A_TEST, words[0]) else 50]  # a test runner's arguments are only paths
+    for (at, word), (programs, option) in itertools.product(enumerate(candidates), SCRIPT_OPTIONS.items()):
         if not re.fullmatch(programs, word.rpartition("/")[2]):
             continue
-        other_option = re.compile(rf"(?!(?:{option})$|-m|--test)(-\S+|pipefail)")
+        other_option = re.compile(rf"(?!(?:{option})$|-m|--test)(-\S+|pipefail|ignore)")
         rest = list(itertools.dropwhile(other_option.fullmatch, words[at + 1 :]))
         if rest and re.fullmatch(option, rest[0]):
             return programs, "".join(rest[1:2])
@@ -1676,8 +1679,9 @@ def command_kind(text: str, piped: str = "", depth: int = 0) -> str:
     interpreter, script = inline_script(text, piped)
     if script is not None and depth < 5:
         return line_kind(script, depth) if interpreter == SHELL else script_kind(script)
-    own_script = "test" not in line and re.search(r"\.(py|js|ts|rb|sh) ", line)  # it runs its code even for --help
-    return "change" if re.search(ONLY_ASKS, line) and not own_script else "check"
+    launched = (not known or " -m " in text) and "--version" not in words
+    own_code = launched or re.search(r"\.(py|js|ts|rb|sh) ", line)  # the project's program runs even for --help
+    return "change" if re.search(ONLY_ASKS, line) and (names_a_test(text) or not own_code) else "check"
 
 
 def names_a_test(text: str) -> bool:
@@ -1698,7 +1702,8 @@ SETS_NO_STATUS = r"(?:for|case|select|eval) "
 ESCAPE_SEQUENCE = r"\x1b(?:\[[0-?]*[ -/]*[@-~]|[\]P^_][^\x07\x1b\n]*(?:\x07|\x1b\\)?|[ -/]*[0-~])"
 POLL = r"curl [^$]*"  # a loop may repeat it until a server is up; with a variable, each try is another request
 INESSENTIAL = r"^(timeout \S+|time) |(?<=^python)3| (-[qvx]+|--tb=\w+)(?= |$)"  # spellings of one command
-REDIRECTED_GROUP = rf"(?:[{{(]|\bdo )([^{{}}()]{{0,2000}}?)(?:[}})]|done) *{REDIRECTS_TO_FILE}"
+GROUP_START, GROUP_END = r"[;&|\n] *([{(]|(if|for|while|until|case) )", r"([})]|done|fi|esac) *"
+REDIRECTED_GROUP = rf"(?s){GROUP_START}.{{0,4000}}?{GROUP_END}{REDIRECTS_TO_FILE}"
 SHOWS_A_FILE = r"(cat|tail|head|grep|sed) "
 SAVES_OUTPUT = rf"{REDIRECTS_TO_FILE}|\btee "  # then a file that is shown may be the check's own output
 BY_THE_USER = "interrupted by the user"
@@ -1739,7 +1744,6 @@ class Command:
         self.status: int | None = None  # None while nobody has seen it end
         self.piped = self.detached = self.is_test = False
         self.clock = self.offset = 0  # the length of the watcher's journal, and of the output, when it started
-        self.printed = ""  # for a check: the output from there to the next check
 
 
 class Output:
@@ -1754,13 +1758,12 @@ class Output:
         self.tail = (self.tail + data[max(wanted, len(data) - kept) :])[-kept:]
         self.size += len(data)
 
-    def text(self, start: int = 0, end: int = sys.maxsize) -> str:
-        """What is kept of the bytes between two offsets."""
-        skipped = self.size - len(self.tail)
-        head, tail = self.head[start:end], self.tail[max(start - skipped, 0) : max(end - skipped, 0)]
-        left_out = min(end, self.size) - start - len(head) - len(tail)
+    def text(self, end: int = sys.maxsize) -> str:
+        """What is kept of the first so many bytes."""
+        left_out = self.size - len(self.head) - len(self.tail)
         gap = f"\n[… {left_out:,} bytes left out …]\n".encode() if left_out else b""
-        text = re.sub(ESCAPE_SEQUENCE, "", (head + gap + tail).decode(errors="replace"))
+        kept = self.head[:end] + gap + self.tail[: max(end - len(self.head) - left_out, 0)]
+        text = re.sub(ESCAPE_SEQUENCE, "", kept.decode(errors="replace"))
         if "\r" in text:  # a progress bar keeps its last state
             text = "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in text.split("\n"))
         return hide(re.sub(r"[\x00-\x08\x0b-\x1f\x7f]", "", text))
@@ -1777,10 +1780,10 @@ class Trace:
         self.endings: dict[str, Command] = {}
         self.actor, self.scans = "user", 0  # who has been acting since the last scan, and how many there were
         self.whole = True  # whether every status can be placed
-        self.after_pipes = set(re.findall(rf"{PIPE}&?\s*([^\s;&|)]+)", line))  # programs that stand behind a pipe
-        self.filtering = False  # whether the current command is part of a check's pipeline
+        self.after_pipes = re.findall(rf"{PIPE}&?\s*([^\s;&|)]+)", line)  # programs that stand behind a pipe
+        self.filters: list[str] = []  # those of them that may still follow in the last check's pipeline
         self.files_from = sys.maxsize  # the offset at which a file was first shown after the last check
-        self.group_writes = any(line_kind(group) == "change" for group in re.findall(REDIRECTED_GROUP, line))
+        self.group_writes = False  # whether a group after the last check writes to a file
         if re.search(REDIRECTS_TO_FILE, line):  # `{ ...; } > file` writes before anything is reported
             self.hand_over("tool")
 
@@ -1793,17 +1796,18 @@ class Trace:
             self.actor = actor
 
     def begin(self, command: Command, shell: str = "top", kind: str = "") -> None:
-        earlier = self.shells.setdefault(shell, [])
-        command.piped = command.text.partition(" ")[0] in self.after_pipes
+        earlier, program = self.shells.setdefault(shell, []), command.text.partition(" ")[0]
+        command.piped, filtering = program in self.after_pipes, program in self.filters
         command.kind = kind or command_kind(command.text, self.line if command.piped else "")
-        self.filtering &= command.piped and "<<" not in command.text
+        self.filters = self.filters[self.filters.index(program) + 1 :] if filtering else []
         if command.kind in ("check", "opaque"):
             named = self.line if re.search(r" \"?\$\{?[a-z]", command.text) else command.name  # a loop's variable
             command.is_test = names_a_test(named.replace(str(self.watcher.places.project), ""))
-            self.filtering, self.files_from = True, sys.maxsize
+            self.filters, self.files_from = self.after_pipes, sys.maxsize
+            self.group_writes = bool(re.search(REDIRECTED_GROUP, self.line.rpartition(command.name[:20])[2]))
             if not (earlier and earlier[-1].text == command.text):
                 self.hand_over("check")
-        elif (command.kind == "change" or self.group_writes) and not self.filtering:  # `tee` saves the check's report
+        elif (command.kind == "change" or self.group_writes) and not filtering:  # `tee` saves the check's report
             self.hand_over("tool")
         elif not command.piped and re.match(SHOWS_A_FILE, command.text) and not re.search(SAVES_OUTPUT, self.line):
             self.files_from = min(self.files_from, self.output.size)
@@ -1882,8 +1886,7 @@ class Trace:
         if re.search(r"\b(until|while|for) ", self.line):  # waiting for a server fails until it works
             last_tries = set({check.key: check for check in found}.values())
             found = [check for check in found if check in last_tries or not re.fullmatch(POLL, check.text)]
-        for check, end in zip(found, [*(following.offset for following in found[1:]), sys.maxsize]):
-            check.printed = self.output.text(check.offset, end)
+        for check in found:
             if check.status == 0 and (blind or check.kind == "opaque"):
                 check.status = None
         return found
@@ -1896,13 +1899,11 @@ def substitutes(outer: str, inner: str) -> bool:
 
 
 class Run(NamedTuple):
-    line: str
+    trace: Trace
     output: str
     status: int
     stopped: str  # why the program ended it, if it did
     checks: list[Command]
-    prose: str  # the text of its other commands, where the model's own words can be
-    before_files: str  # its output up to where it went on to show files
 
 
 def readable(descriptors: list[int], seconds: float) -> list[int]:
@@ -1999,9 +2000,8 @@ def run_shell(line: str, seconds: float, room: int, watcher: Watcher, emit: Emit
     background(functools.partial(discard, process.stdout))
     if trace.actor != "user":
         watcher.scan(trace.actor)
-    prose = "\n".join(command.text for command in trace.commands if command.kind in ("look", "change"))
     output = trace.output.text().replace(prelude, "")  # a syntax error quotes its whole line
-    return Run(line, output, status, stopped, trace.checks(status), prose, trace.output.text(0, trace.files_from))
+    return Run(trace, output, status, stopped, trace.checks(status))
 
 
 # ━━ 11 Permission ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
@@ -2054,17 +2054,18 @@ def edit_grant(file: Path, project: Path) -> tuple[str, str] | None:
 # ━━ 12 Receipts ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
 # Judges a final reply against the turn's own record of commands, statuses and files. The reply only points into it.
 
-NOT_FOUND = r"""(?mx) :\ No\ module\ named\ [\w.]+$ | :\ can't\ open\ file | Ran\ 0\ tests.*\s+(OK|NO)
-    | Start\ directory\ is\ not | no\ tests\ ran | (^|=\ )\d+\ deselected\ in  # pytest
+NOT_FOUND = r"""(?mx) :\ (?:No\ module\ named\ | can't\ open\ file\ '(?:.*/)?) ([\w.-]+) (?:$|')  # python names it
+    | Ran\ 0\ tests.*\s+(?:OK|NO) | Start\ directory\ is\ not  # unittest
+    | no\ tests\ ran | (?:^|=\ )\d+\ deselected\ in  # pytest
     | Missing\ script: | no\ test\ specified | ENOENT.*package\.json  # npm
     | requireStack:\ \[\] | ^.\ tests\ 0$ | ^Could\ not\ find\ '  # node
-    | could\ not\ find\ `Cargo | No\ rule\ to\ make\ target\ .(test|check)"""
-OWN_OUTPUT = "A file that is only the check's own report can be deleted first."
+    | could\ not\ find\ `Cargo | No\ rule\ to\ make\ target\ .(?:test|check)"""
+OWN_OUTPUT = "A file that is only the check's own report can be deleted first, or ignored in git."
 CUT_OFF = 141  # the status of a command that wrote to a closed pipe
 LABEL = r"""(?imx) (?: ^(?:[^\w\n]|_)* | (?<=[.!:\u2010-\u2bff\ufe0f])\ +[*_`]* | \ \( )  # a line's or sentence's start
     {} (?:\ \(\w+\))? [*_`]*[ \t]* : (?:[*_]+(?=\s)|\*\*)?"""
 HEADING = r"(?im)^(?:#+ +|\*\*)(Receipt|Unverified)\**[ \t]*$"
-NOTHING = r"(?im)[\s*_`(]*(none|n/a|(none|not) (applicable|needed|required))[*_`.)]*( *[(—–-].*)?$"
+NOTHING = r"(?im)[\s*_`(]*(none|n/a|(none|not) (applicable|needed|required))[*_`.) ]*"
 FENCE = r"(?s)(```|~~~)(?:[\w-]*\n)?(.*?)(?:\1|$)"
 
 
@@ -2109,8 +2110,9 @@ def quoted_line(reading: list[str], output: str) -> str:
 
 def evidence(line: str, run: Run) -> str:
     """The quoted line; or the status line, if those are the model's own words or come from an old file."""
-    words, own_words = (set(re.findall(r"[^\W\d]+", text)) for text in (line, run.prose))
-    foreign = (words and words <= own_words) or line not in run.before_files
+    prose = "\n".join(command.text for command in run.trace.commands if command.kind in ("look", "change"))
+    words, own_words = (set(re.findall(r"[^\W\d]+", text)) for text in (line, prose))
+    foreign = (words and words <= own_words) or line not in run.trace.output.text(run.trace.files_from)
     return run.output.rpartition("\n")[2] if foreign else line
 
 
@@ -2126,6 +2128,16 @@ def fault_of(run: Run) -> str:
         if check.status:
             return f"`{brief(check.name, 60)}` failed with status {check.status}"
     return f"it ended with status {run.status}" if run.status else ""
+
+
+def really_ran(run: Run) -> list[Command]:
+    """A runner that is missing or finds no tests is neither red nor green. A message that does not say whose it is
+    excuses checks only if there is one for each that failed."""
+    missing = re.findall(NOT_FOUND, run.output) if len(run.output) < 2000 else []
+    ran = [check for check in run.checks if check.status not in (126, 127)]
+    ran = [check for check in ran if set(missing).isdisjoint(re.findall(r"[\w.-]+", check.text))]
+    passed, unnamed = [check for check in ran if not check.status], missing.count("")
+    return [] if unnamed >= len(ran) else passed if unnamed >= len(ran) - len(passed) else ran
 
 
 class Outcome(NamedTuple):
@@ -2156,11 +2168,7 @@ class Ledger:
     def record(self, run: Run) -> Run:
         fault = fault_of(run) if run.stopped or not run.status else ""
         remark = f"{':' if run.status else ', but'} {fault}" if fault else ""
-        for check in run.checks:  # a runner that is missing or finds no tests is neither red nor green
-            if check.status not in (126, 127) and not (
-                len(check.printed) < 2000 and re.search(NOT_FOUND, check.printed)
-            ):
-                self.history.append(check)
+        self.history += really_ran(run)
         self.runs.append(run._replace(output=f"{run.output.rstrip()}\n[exit status {run.status}{remark}]".lstrip("\n")))
         return self.runs[-1]
 
@@ -2194,23 +2202,24 @@ class Ledger:
             return rejection(f"{what}, and there is no receipt", advice)
         if any(run.checks for run in self.runs):
             self.watcher.scan("user")
-        commands = {check.name for check in self.history} | {run.line for run in self.runs}
+        commands = {check.name for check in self.history} | {run.trace.line for run in self.runs}
         every_reading = [reading for offer in offers[::-1] for reading in readings(offer, commands)]
         objections = []
         for run, reading in itertools.product(self.runs[::-1], every_reading):
-            if not quoted_line(reading, run.output):
+            if not (line := quoted_line(reading, run.output)):
                 continue
             fresh = tuple(check for check in run.checks if not self.stale(check))
-            since = "".join(check.printed for check in fresh) + "\n" + run.output.rpartition("\n")[2]
-            if not (objection := self.objection(run)) and (line := quoted_line(reading, since)):
-                return Outcome("verified", checks=fresh, receipt=evidence(line, run))
-            objections.append(objection or rejection("the quote was printed before the check", "Quote the check."))
+            if not (objection := self.objection(run)):
+                if run.output.count(reading[-1]) > run.trace.output.text(fresh[0].offset).count(reading[-1]):
+                    return Outcome("verified", checks=fresh, receipt=evidence(line, run))
+                objection = rejection("the quote was printed before the check", "Quote the check.")
+            objections.append(objection)
         unknown = rejection("the quote is in no command output of this turn", "Run a check and copy a line exactly.")
         return objections[0] if objections else unknown
 
     def unchanged(self) -> Outcome:
-        made = sorted(self.watcher.created & self.watcher.byproducts & self.watcher.stamps.keys())
-        return Outcome("unchanged", f"but a command created {some(self.watcher.shown(made))}" if made else "")
+        generated = some(self.watcher.shown(self.watcher.changed(self.watcher.generated)))
+        return Outcome("unchanged", f"apart from the generated {generated}" if generated else "")
 
     def judge_pinned(self, run: Run) -> Outcome:
         """The user wrote this command, so its own exit status may speak for what the tracer cannot see."""
@@ -2658,10 +2667,10 @@ class Agent:
         return without_thoughts(text), calls, reply.cut
 
     def conclude(self, reply: str) -> Outcome:
-        offers = [offer for offer in labelled("Receipt", reply) if not re.match(NOTHING, offer)]
+        offers = [offer for offer in labelled("Receipt", reply) if not re.match(NOTHING + "($|[(—–-])", offer)]
         changed = self.watcher.changed()
         needed = offers or changed or self.ledger.tried_writing or (self.pinned and self.options.print)
-        excuses = [rest for rest in labelled("Unverified", reply) if not (offers and re.match(NOTHING, rest))]
+        excuses = [rest for rest in labelled("Unverified", reply) if not (offers and re.match(NOTHING + "$", rest))]
         excuse = brief("".join(excuses[-1:]).strip().partition("\n")[0].strip("*_` "), 300)
         gave_up = Outcome("unverified", f"the model says: {excuse}") if excuses else None
         if self.gate.unasked:

@@ -140,6 +140,8 @@ def test_a_failing_check_counts_in_no_shape(project, shape):
         "python3 -c 'import yaml; print(yaml.__version__)' && echo '{g}'",
         "python3 -m pip list >/dev/null 2>&1; echo '{g}'",
         "python3 -m pytest --collect-only -q -p no:cacheprovider; echo '{g}'",
+        "python3 -m nox --list; echo '{g}'",
+        "python3 -W ignore -c \"print('{g}')\"",
         "test -f shop.py && [[ -s shop.py ]] && (( 1 )) && echo '{g}'",
         "command -v python3 && echo '{g}'",
         "fake() {{ echo '{g}'; }}; fake",
@@ -233,8 +235,10 @@ def test_any_later_change_makes_a_check_stale(project, after):
         "{t} && rm test_shop.py",
         "{t}; touch a.py; {c}",
         "{t} | tail; cat <<END | tee conftest.py\nx = 1\nEND",
-        "{t} && {{ echo 'x = 1'; }} > conftest.py",
+        "{t} && {{ echo 'def f():'; echo ' pass'; }} > conftest.py",
+        "{t}; if true; then echo 'x = 1'; fi > conftest.py",
         "{t}; for n in 1 2; do echo $n; done > conftest.py",
+        "{t} | sed -n 1,5p; sed s/a/b/ shop.py > conftest.py",
         "{t} | tee /dev/null; tee conftest.py <<END\nx = 1\nEND",
         pytest.param("{t}; echo '" + "x = 1\n" * 1400 + "' > conftest.py", id="a long echo"),
     ],
@@ -311,9 +315,15 @@ def test_a_red_test_outweighs_any_other_check(project):
         (TEST, "python3 -c 'import test_shop'"),
         ("for file in test_*.py; do python3 $file; done", COMPILE),
         (f"python3 -m nosuchtest; {TEST}", COMPILE),
+        (f"(python3 -m nosuchtest || {TEST}) 2>&1 | tail", COMPILE),
+        ("python3 -m pytest -q python -c setup.cfg", COMPILE),
+        ("python3 test_cli.py", COMPILE),
     ],
 )
 def test_a_red_test_is_not_forgotten(project, red, then):
+    project.put("setup.cfg", "")
+    project.put("python/test_it.py", "def test_it(): assert False\n")
+    project.put("test_cli.py", "import subprocess\nsubprocess.run(['python3', 'gone.py'], check=True)\n")
     assert "did not pass" in refused(project, WRONG_FIX, bash(red), bash(then), quote_status)
 
 
@@ -402,10 +412,18 @@ def test_waiting_for_a_server_is_no_failure(project):
     accepted(project, FIX, bash(f"until curl -s x; do sleep 0.1; done; {TEST}"), CLAIM)
 
 
-def test_an_unchanged_turn_names_what_a_command_created(project):
-    project.put("generate.py", "open('client.py', 'w').write('x')\n")
-    verdict = project.run(bash("python3 generate.py"), ANSWER).verdict
-    assert verdict["status"] == "unchanged" and "client.py" in verdict["reason"]
+def test_an_unchanged_turn_names_what_was_generated_or_removed(project):
+    project.put("generate.py", "import os\nopen('client.py', 'w').write(str(os.getpid()))\n")
+    for line in ("python3 generate.py", "python3 generate.py", "rm client.py"):
+        verdict = project.run(bash(line), ANSWER).verdict
+        assert verdict["status"] == "unchanged" and "client.py" in verdict["reason"]
+
+
+def test_a_file_that_a_check_makes_again_stays_a_project_file(project):
+    project.put("data.json", "[1]")
+    project.put("app.py", "open('data.json', 'w').write('[]')\n")
+    steps = FIX, bash("rm data.json; python3 app.py"), RUN_TEST, bash("rm data.json"), CLAIM
+    assert "data.json changed after" in refused(project, *steps)
 
 
 REPORT = "python3 -m pytest -q --junitxml=report.xml"
@@ -449,13 +467,25 @@ def test_code_after_the_receipt_does_not_hide_it(project):
     accepted(project, FIX, RUN_TEST, say(f"Receipt: {GREEN}\n```yaml\n" + "- receipt: paper\n" * 30 + "```"))
 
 
-def test_each_check_of_a_call_is_missing_or_red_by_its_own_output(project):
+@pytest.mark.parametrize(
+    ("line", "quoted"),
+    [
+        (f"echo '== Tests =='; {TEST}", f"\n```\n== Tests ==\nchecking totals\n{GREEN}\n```"),
+        ("printf 'total: '; python3 -c 'import shop; print(shop.total(3, 4))'", " total: 12"),
+    ],
+)
+def test_a_quote_may_begin_with_a_label_that_was_echoed(project, line, quoted):
+    accepted(project, FIX, bash(line), say(f"Receipt:{quoted}"))
+
+
+def test_each_check_of_a_call_is_missing_or_red_by_itself(project):
     steps = WRONG_FIX, bash(f"python3 -m nosuchtest; {TEST}; python3 absent_test.py"), GIVE_UP
     assert project.run(*steps).verdict["still_red"] == [TEST]
 
 
-def test_giving_up_wins_over_a_receipt(project):
-    result = project.run(FIX, RUN_TEST, say(f"Receipt: {GREEN}\n**Unverified:** the UI is untested"))
+@pytest.mark.parametrize("lead", ["", "N/A - "])
+def test_giving_up_wins_over_a_receipt(project, lead):
+    result = project.run(FIX, RUN_TEST, say(f"Receipt: {GREEN}\n**Unverified:** {lead}the UI is untested"))
     assert result.code == 3 and "the UI is untested" in result.verdict["reason"] and len(project.server.requests) == 3
 
 
