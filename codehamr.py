@@ -3640,7 +3640,7 @@ class Conversation:
         try:
             client.list_models()
             if (model := self.choose(client.models)) and "key" in fields:
-                Client(client.profile._replace(model=model)).probe()
+                Client(client.profile._replace(model=model)).touch({}, [])
         except ServerError as error:
             raise Failure(f"{client.root} did not work: {error}") from None
         return model

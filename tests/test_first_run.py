@@ -218,7 +218,7 @@ def test_a_wrong_key_is_not_saved(fresh, openrouter):
         if "401" not in screen.text:
             screen.answer(MODELS, "1")
         screen.see("User not found")
-        screen.quit()
+        assert "config.yaml" not in screen.quit()
     assert not files_holding(fresh, KEY)
 
 
