@@ -142,7 +142,7 @@ def resolved(path: Path) -> Path:
 def background(work: Callable[[], object]) -> threading.Thread:
     def run() -> None:
         if sys.platform != "win32":  # only the main thread can act on a signal, so none may go elsewhere
-            signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - {signal.SIGTTIN, signal.SIGTTOU})
+            signal.pthread_sigmask(signal.SIG_BLOCK, set(range(1, 32)) - {signal.SIGTTIN, signal.SIGTTOU})
         work()
 
     thread = threading.Thread(target=run, daemon=True)
@@ -1934,11 +1934,21 @@ def kill_tree(process: subprocess.Popen[bytes], folder: Path) -> None:
     process.kill()
 
 
-def discard(pipe: IO[bytes]) -> None:
-    """Keeps a background job that is still printing from blocking, or dying of a closed pipe."""
-    with pipe:
-        while os.read(pipe.fileno(), 1 << 16):
-            pass
+def drain(pipe: IO[bytes], output: Output) -> None:
+    """Takes what the pipe still holds. A background job may print on, and must neither block nor find it closed."""
+
+    def discard() -> None:
+        with pipe:
+            while pipe.read(1 << 16):
+                pass
+
+    for _ in range(16):
+        if not readable([pipe.fileno()], 0):
+            break
+        if not (data := pipe.read(1 << 16)):
+            return pipe.close()
+        output.add(data)
+    background(discard)
 
 
 def follow(process: subprocess.Popen[bytes], trace: Trace, pipes: list[int], seconds: float, emit: Emit) -> str:
@@ -1993,11 +2003,7 @@ def run_shell(line: str, seconds: float, room: int, watcher: Watcher, emit: Emit
         for descriptor in descriptors:
             os.close(descriptor)
     status = process.wait() if process.wait() >= 0 else 128 - process.returncode
-    for _ in range(16):  # what the pipe still holds
-        if not (readable([process.stdout.fileno()], 0) and (data := process.stdout.read(1 << 16))):
-            break
-        trace.output.add(data)
-    background(functools.partial(discard, process.stdout))
+    drain(process.stdout, trace.output)
     if trace.actor != "user":
         watcher.scan(trace.actor)
     output = trace.output.text().replace(prelude, "")  # a syntax error quotes its whole line
