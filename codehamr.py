@@ -91,9 +91,7 @@ T = TypeVar("T")
 
 SECRETS: set[str] = set()  # every key this process has met
 HIDDEN = "[key hidden by codehamr]"
-STAND_IN = (
-    rf"{re.escape(HIDDEN)}|\[… (?:[\d,]+ (?:more )?bytes|dropped) [a-z …]+\]"  # marks text that the model never saw
-)
+STAND_IN = rf"{re.escape(HIDDEN)}|\[… (?:[\d,]+ (?:more )?bytes|dropped) [a-z …]+\]"  # marks for text that was left out
 
 
 class Failure(Exception):
@@ -388,7 +386,8 @@ def with_value(text: str, keys: list[str], value: Any) -> str:
         return text[:at] + flow[1:-1] + (", " if node.value else "") + text[at:]
     block = yaml.safe_dump(value, allow_unicode=True, sort_keys=False, indent=4, width=MIB).splitlines()
     indent = " " * node.value[0][0].start_mark.column if isinstance(node, yaml.MappingNode) else ""
-    at = text.index("\n", entry.end_mark.index) + 1 if entry else node.end_mark.index if node else len(text)
+    end = node.end_mark.index if node else len(text)
+    at = text.index("\n", entry.end_mark.index) + 1 if entry else end
     head = text[:at] if text[:at][-1:] in "\n\ufeff" else text[:at] + newline
     return head + "".join(indent + line + newline for line in block) + text[at:]
 
@@ -2066,7 +2065,7 @@ NOT_FOUND = r"""(?mx) :\ (?:No\ module\ named\ | can't\ open\ file\ '(?:.*/)?) (
     | Missing\ script: | no\ test\ specified | ENOENT.*package\.json  # npm
     | requireStack:\ \[\] | ^.\ tests\ 0$ | ^Could\ not\ find\ '  # node
     | could\ not\ find\ `Cargo | No\ rule\ to\ make\ target\ .(?:test|check)"""
-OWN_OUTPUT = "A file that is only the check's own report can be deleted first, or ignored in git."
+OWN_OUTPUT = "If that is only a report that the check writes, add it to .gitignore."
 CUT_OFF = 141  # the status of a command that wrote to a closed pipe
 LABEL = r"""(?imx) (?: ^(?:[^\w\n]|_)* | (?<=[.!:\u2010-\u2bff\ufe0f])\ +[*_`]* | \ \( )  # a line's or sentence's start
     {} (?:\ \(\w+\))? [*_`]*[ \t]* : (?:[*_]+(?=\s)|\*\*)?"""

@@ -419,6 +419,11 @@ def test_an_unchanged_turn_names_what_was_generated_or_removed(project):
         assert verdict["status"] == "unchanged" and "client.py" in verdict["reason"]
 
 
+def test_a_file_that_a_check_makes_again_leaves_it_fresh(project):
+    project.put("report.xml", "old")
+    assert "report.xml" in accepted(project, FIX, bash(f"rm report.xml; {REPORT}"), quote("1 passed"))["changed"]
+
+
 def test_a_file_that_a_check_makes_again_stays_a_project_file(project):
     project.put("data.json", "[1]")
     project.put("app.py", "open('data.json', 'w').write('[]')\n")
@@ -435,8 +440,8 @@ def test_a_checks_report_is_no_project_file_in_later_runs_until_it_is_touched(pr
         assert "report.xml" not in accepted(project, *steps, flags=flags)["changed"]
         project.server.requests.clear()
     project.put("report.xml", "mine")
-    accepted(project, ANSWER, bash("rm report.xml"), ANSWER, flags=flags)
-    assert "deleted first" in project.server.requests[1]["input"][-1]["content"]
+    accepted(project, ANSWER, write(".gitignore", "report.xml\n"), ANSWER, flags=flags)
+    assert ".gitignore" in project.server.requests[1]["input"][-1]["content"]
 
 
 @pytest.mark.parametrize("restart", [False, True])
