@@ -6,16 +6,16 @@
 """codehamr: a terminal coding agent for local models that cannot say "done" without a receipt.
 
 A turn runs from a prompt to its verdict. A step is one model request with its tool calls. The project is the directory
-the program was started in. Each section uses only those above it; all that the model can do is in 1 to 15.
+the program was started in. Each section uses only those above it; all that the model can do is in 1 to 17.
 
-     1 Basics                       9 Kinds of command            17 Keys and editor
-     2 What the model is told      10 Shell                       18 Screen
-     3 Configuration and trust     11 Permission                  19 Terminal
-     4 Network                     12 Receipts                    20 Conversation
-     5 Responses client            13 Sessions                    21 Updates
-     6 Call repair                 14 Context                     22 Main
-     7 File tools                  15 Agent loop
-     8 Project files               16 Lines and plain mode
+     1 Basics                      9 Project files              17 Agent loop
+     2 What the model is told     10 Kinds of command           18 Lines and plain mode
+     3 Settings files             11 Tracing                    19 Keys and editor
+     4 Profiles and trust         12 Shell                      20 Screen
+     5 Network                    13 Permission                 21 Terminal
+     6 Responses client           14 Receipts                   22 Conversation
+     7 Call repair                15 Sessions                   23 Updates
+     8 File tools                 16 Context                    24 Main
 
 Hosts contacted, all through `download`:
     the active profile's URL; by default http://localhost:11434
@@ -236,8 +236,8 @@ def message(role: str, text: str) -> Json:
     return {"type": "message", "role": role, "content": text}
 
 
-# ━━ 3 Configuration and trust ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
-# Reads and edits config.yaml in both folders. What came with a repository gets no key and no connection unasked.
+# ━━ 3 Settings files ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
+# Where settings live, and how their text is read and changed. No link in a project is followed out of it.
 
 DEFAULT_WINDOW = 262_144
 FIRST_CONFIG = f"""\
@@ -251,7 +251,6 @@ models:
 """
 PROFILE_KEYS = {"llm": str, "url": str, "key": str, "context_size": int, "max_tokens": int, "extra": dict}
 CONFIG_KEYS = {"active": str, "models": {"*": PROFILE_KEYS}, "logging": bool, "check": str}
-VARIABLE = re.compile(r"\$\{(\w+)\}")
 
 
 class Places:
@@ -416,6 +415,12 @@ def number_from_environment(name: str, parse: Callable[[str], float], example: s
     raise Failure(f"{name} is '{brief(text, 40)}'. Give a positive value, such as {example}.")
 
 
+# ━━ 4 Profiles and trust ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
+# Turns both folders' settings into one profile. What came with a repository gets no key and no connection unasked.
+
+VARIABLE = re.compile(r"\$\{(\w+)\}")
+
+
 def origin(url: str) -> tuple[str, str, int]:
     parts = urlsplit(url)
     return parts.scheme, parts.hostname or "", parts.port or (443 if parts.scheme == "https" else 80)
@@ -551,7 +556,7 @@ def session_instructions(places: Places, check: str, emit: Emit) -> str:
     return "\n".join(parts)
 
 
-# ━━ 4 Network ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
+# ━━ 5 Network ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
 # The only code that opens a connection.
 
 BROKEN = 599  # the status of a connection that failed after it was made
@@ -693,7 +698,7 @@ def fetch(url: str, seconds: float, body: Json | None = None, key: str = "", mos
     return bytes(data)
 
 
-# ━━ 5 Responses client ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
+# ━━ 6 Responses client ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
 # Talks to one model. A response is returned whole or not at all, so nothing half-sent can run.
 
 OVERFLOW = r"""(?ix) exceed\w*.{0,30}(context|max_model_len) | context.length.{0,12}(exceeded|of\ only)
@@ -987,7 +992,7 @@ class Client:
         return f"{what}: {said}.\n{cure}"
 
 
-# ━━ 6 Call repair ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
+# ━━ 7 Call repair ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
 # Pure. Turns whatever the model sent into calls that fit the schemas, or into a short error for it.
 
 ALIASES = {
@@ -1110,7 +1115,7 @@ def without_repetition(text: str) -> str:
     return text[: shape.find(ending) + len(ending)] if shape.count(ending) > 4 else text
 
 
-# ━━ 7 File tools ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
+# ━━ 8 File tools ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
 # Reads files and works out their new text; the agent writes it once approved. Tolerant in finding, exact in writing.
 
 LOOKALIKES = str.maketrans("‘’“”–—‑\xa0", "''\"\"--- ")
@@ -1341,7 +1346,7 @@ def numbered_diff(before: str, after: str) -> list[str]:
     return rows
 
 
-# ━━ 8 Project files ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
+# ━━ 9 Project files ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
 # Notices which project files changed, and who was acting at the time. It changes none of them.
 
 CACHES = """.git .codehamr .cache .venv venv .tox .nox __pycache__ .pytest_cache .mypy_cache .ruff_cache .hypothesis
@@ -1535,7 +1540,7 @@ class Watcher:
         return [os.path.relpath(self.root / name, self.places.project).replace(os.sep, "/") for name in names]
 
 
-# ━━ 9 Kinds of command ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
+# ━━ 10 Kinds of command ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
 # Pure. A command is a "look" (it writes nothing), a "change" (it may, and proves nothing) or a "check" (anything else).
 
 LOOKS = r"""(?x) echo|printf|cat|ls|tree|head|tail|less|more|[ef]?grep|rg|ag|wc|pwd|cd|pushd|popd|true|false|:|test
@@ -1692,8 +1697,8 @@ def names_a_test(text: str) -> bool:
     return bool(re.search(NAMES_A_TEST, " ".join(words)))
 
 
-# ━━ 10 Shell ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
-# Runs an approved command line, and records each simple command in it: its kind, how it ended, what had changed before.
+# ━━ 11 Tracing ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
+# Records each simple command of a line from bash's own reports: its kind, how it ended, what had changed before it.
 
 PIPE = r"(?<![|>])\|(?!\|)"
 BACKGROUND_PIPE = PIPE + r"[^;\n]*[^&>|]&(?![&>])"
@@ -1705,7 +1710,6 @@ GROUP_START, GROUP_END = r"[;&|\n] *([{(]|(if|for|while|until|case) )", r"([})]|
 REDIRECTED_GROUP = rf"(?s){GROUP_START}.{{0,4000}}?{GROUP_END}{REDIRECTS_TO_FILE}"
 SHOWS_A_FILE = r"(cat|tail|head|grep|sed) "
 SAVES_OUTPUT = rf"{REDIRECTS_TO_FILE}|\btee "  # then a file that is shown may be the check's own output
-BY_THE_USER = "interrupted by the user"
 MAX_REPORTS, MAX_SCANS = 20_000, 16  # for one call; a long loop must not crawl
 
 # Before each simple command, and when a shell or subshell ends, bash reports on descriptor 198 and waits for a byte on
@@ -1897,6 +1901,12 @@ def substitutes(outer: str, inner: str) -> bool:
     return any(start in part.partition(")")[0] for part in re.split(SUBSTITUTION, "".join(outer.split()))[1:])
 
 
+# ━━ 12 Shell ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
+# Runs an approved command line in a session of its own. It waits for the shell, never for the end of the output.
+
+BY_THE_USER = "interrupted by the user"
+
+
 class Run(NamedTuple):
     trace: Trace
     output: str
@@ -2009,7 +2019,7 @@ def run_shell(line: str, seconds: float, room: int, watcher: Watcher, emit: Emit
     return Run(trace, output, status, stopped, trace.checks(status))
 
 
-# ━━ 11 Permission ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
+# ━━ 13 Permission ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
 # Every command, write and outside read passes `require`. An approval covers what was shown and is never stored.
 
 EDITS = ("edit", "")  # the grant for edits inside the project; a command's is ("run", its text)
@@ -2056,7 +2066,7 @@ def edit_grant(file: Path, project: Path) -> tuple[str, str] | None:
     return EDITS if inside and not {".git", ".codehamr"} & set(inside) else None
 
 
-# ━━ 12 Receipts ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
+# ━━ 14 Receipts ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
 # Judges a final reply against the turn's own record of commands, statuses and files. The reply only points into it.
 
 NOT_FOUND = r"""(?mx) :\ (?:No\ module\ named\ | can't\ open\ file\ '(?:.*/)?) ([\w.-]+) (?:$|')  # python names it
@@ -2260,7 +2270,7 @@ def verdict(status: str, reason: str = "", **facts: Any) -> Json:
     return {"status": status, "reason": reason, **blank, "input_tokens": 0, "output_tokens": 0, "cost": 0, **facts}
 
 
-# ━━ 13 Sessions ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
+# ━━ 15 Sessions ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
 # The conversation as steps, in memory and on disk. Whatever was saved loads again, and every call gets a result.
 
 SESSION_FORMAT = 1
@@ -2413,7 +2423,7 @@ class Session:
         return items
 
 
-# ━━ 14 Context ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
+# ━━ 16 Context ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
 # Each request is the last one plus new items, so the server's cache holds, until one large shrink makes room.
 
 
@@ -2534,7 +2544,7 @@ class Context:
         self.last_count = counted if len(plain) == len(items) else 0
 
 
-# ━━ 15 Agent loop ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
+# ━━ 17 Agent loop ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
 # Emits events and asks questions, and knows nothing of the terminal. KeyboardInterrupt cancels a turn at any moment.
 
 LIVE_EVENTS = (*DELTAS.values(), "phase", "output", "status")  # for a screen only; neither logged nor printed
@@ -2762,7 +2772,7 @@ class Agent:
         return f"{'Created' if before is None else 'Changed'} {shown}: {added} lines added, {removed} removed."
 
 
-# ━━ 16 Lines and plain mode ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
+# ━━ 18 Lines and plain mode ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
 # What each event looks like, for every front end. All outside text passes `printable` on its way to a screen.
 
 Line = list[tuple[str, str]]  # pieces of style and text; a style names colours and terminfo attributes
@@ -2926,7 +2936,7 @@ class Plain:
         return (text + typed_ahead()).strip()
 
 
-# ━━ 17 Keys and editor ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
+# ━━ 19 Keys and editor ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
 # Touches nothing. Text from the keyboard becomes keys, and keys change a draft.
 
 KEYS = {  # a name, its terminfo capability, and what xterm and the control keys send
@@ -3096,7 +3106,7 @@ class Editor:
             self.at = self.target(key)
 
 
-# ━━ 18 Screen ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
+# ━━ 20 Screen ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
 # Turns events into finished lines, which are printed once, and into the live rows under them, which are redrawn. The
 # real cursor rests hidden on the first live row, so a resize cannot make a redraw erase too much or too little.
 
@@ -3266,7 +3276,7 @@ class Screen:
         put(sys.stdout, frame + code["rmam"] + "\r\n".join(rows) + code["smam"] + "\r" + code["cuu1"] * (len(rows) - 1))
 
 
-# ━━ 19 Terminal ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
+# ━━ 21 Terminal ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
 # One thread reads keys and draws, so typing and Ctrl+C never wait for the agent. Every exit restores the terminal.
 
 TYPING_PAUSE = 1.0  # seconds without a key before a question takes over from an empty draft
@@ -3462,7 +3472,7 @@ class Terminal:
         return [*rows, [("dim", f"  {self.hint or offered or screen.status_row()}")]]
 
 
-# ━━ 20 Conversation ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
+# ━━ 22 Conversation ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
 # The interactive session on either front end: prompts, slash commands and the first run.
 
 OPENROUTER_URL = "https://openrouter.ai/api/v1"
@@ -3727,7 +3737,7 @@ class Conversation:
         raise EOFError
 
 
-# ━━ 21 Updates ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
+# ━━ 23 Updates ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
 # Only --update changes the program, and only to a file whose sum matches and which has shown that it runs.
 
 FROZEN = getattr(sys, "frozen", False)
@@ -3803,7 +3813,7 @@ def update() -> str:
     return f"Updated {program} from {VERSION} to {version}."
 
 
-# ━━ 22 Main ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
+# ━━ 24 Main ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
 # Arguments, signals, the headless front end and the exit status.
 
 EXIT_STATUS = {"verified": 0, "unchanged": 0, "error": 1, "unverified": 3, "cancelled": 130}
