@@ -1069,7 +1069,10 @@ def printed_calls(text: str) -> list[Json]:
             body = xml[2].rstrip().removesuffix("</parameter>")
             fields = (field.partition(">") for field in re.split(r"(?:^|</parameter>)\s*<parameter=", body)[1:])
             arguments = {key: value.removeprefix("\n").removesuffix("\n") for key, _, value in fields}
-            found, at = [{"name": xml[1], "arguments": arguments}], xml.end()
+            stray_tag = any(
+                value.rstrip().endswith(("\n</parameter>", f"\n</{key}>")) for key, value in arguments.items()
+            )
+            found, at = [{"name": xml[1], "arguments": None if stray_tag else arguments}], xml.end()
         else:
             try:
                 found, at = json.JSONDecoder(strict=False).raw_decode(text, at)
@@ -1664,7 +1667,8 @@ def inline_script(text: str, piped: str = "") -> tuple[str, str | None]:
             return programs, "".join(rest[1:2])
         if rest[:1] in ([], ["-"]) and document:
             return programs, document[2]
-        if rest[:1] in ([], ["-"]) and not at and not re.search(r"^xargs | < ", text):
+        reads_file = re.search(r"^xargs | < ", text) or re.search(r"\bcat [^<]", piped)
+        if rest[:1] in ([], ["-"]) and not at and not reads_file:
             return programs, "" if programs == SHELL else unquoted(piped)
     return "", None
 

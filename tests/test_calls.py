@@ -139,6 +139,13 @@ def test_a_printed_call_never_writes_part_of_its_content(project):
     assert not (project.dir / "new.txt").exists() or project.get("new.txt") == content.encode()
 
 
+@pytest.mark.parametrize("tag", ["</parameter>", "</content>"])
+def test_a_stray_closing_tag_in_a_printed_call_is_an_error(project, tag):
+    project.run(say(as_xml(f"one\n{tag}")), GIVE_UP)
+    assert not (project.dir / "new.txt").exists()
+    assert project.results[0].startswith("Error")
+
+
 def test_a_printed_call_never_runs_on_into_the_next_one(project):
     second = as_xml("second").replace("new.txt", "other.txt")
     project.run(say(f"{as_xml()}\nAnd the other file:\n{second}"), GIVE_UP)

@@ -42,6 +42,7 @@ SHAPES = [
     "{{ {t}; echo done; }} > log.txt; cat log.txt",
     "find . -name 'test_*.py' -exec python3 {{}} +",
     "cat <<END | python3 -\nimport runpy\nrunpy.run_path('test_shop.py', run_name='__main__')\nEND",
+    "cat test_shop.py | python3",
     "python3 -mtest_shop",
     "{t} > log.txt 2>&1; cat log.txt; rm log.txt",
     "{t} || true",
