@@ -738,6 +738,10 @@ def stream_events(pieces: Iterable[bytes]) -> Iterator[Json]:
         raise ServerError(pick(int, parse_json(opening), "error", "code") or 404, opening.decode(errors="replace"))
 
 
+def status_of(event: Json) -> str:
+    return pick(str, event, "response", "status")
+
+
 def without_reasoning(items: list[Json]) -> list[Json]:
     return [item for item in items if item["type"] != "reasoning"]
 
@@ -761,7 +765,7 @@ class Reply:
     def read(self, events: Iterable[Json], most_characters: int, emit: Emit) -> None:
         streamed = delivered = 0
         for event in events:
-            kind, status = pick(str, event, "type"), pick(str, event, "response", "status")
+            kind = pick(str, event, "type")
             self.began = self.began or time.monotonic()
             if kind in DELTAS:
                 emit(DELTAS[kind], text=(delta := pick(str, event, "delta")))
@@ -773,12 +777,12 @@ class Reply:
             elif kind == "response.output_item.done":
                 self.items.append(pick(dict, event, "item"))
                 delivered += len(str(self.items[-1]))
-            elif event.get("error") or kind.endswith(("error", ".failed")) or status == "failed":
+            elif event.get("error") or kind.endswith(("error", ".failed")) or status_of(event) == "failed":
                 code = pick(int, event, "error", "code") or pick(int, event, "response", "error", "code")
                 raise ServerError(code or 500, json.dumps(event))
             elif kind in ENDINGS:
                 self.finish(pick(dict, event, "response"), emit)
-                self.cut = kind == "response.incomplete" or status == "incomplete"
+                self.cut = kind == "response.incomplete" or status_of(event) == "incomplete"
                 return
             if streamed > most_characters or delivered > MAX_EVENT_BYTES:  # a server that ignores the cap
                 self.cut, self.items = True, []
@@ -1257,11 +1261,11 @@ def replace_piece(text: str, old: str, new: str, table: dict[int, int] | None = 
     at = only_place(text.translate(table), old.translate(table)) if table else only_place(text, old)
     if at < 0:
         return None
-    lead = text[text.rfind("\n", 0, at) + 1 : at]
+    lead, quoted, end = text[text.rfind("\n", 0, at) + 1 : at], old.replace("\r\n", "\n"), at + len(old)
     too_shallow = lead.isspace() and old[0] in " \t" and "\n" not in old.strip()  # no later line shows the real depth
-    if too_shallow and (shifted := replace_lines(text, old.replace("\r\n", "\n"), new)):
+    if too_shallow and (shifted := replace_lines(text, quoted, new)):
         return shifted
-    end, (first, *later), begins = at + len(old), old.replace("\r\n", "\n").split("\n"), new.partition("\n")[0]
+    (first, *later), begins = quoted.split("\n"), new.partition("\n")[0]
     if lead.isspace() and begins in later and begins != first:  # the first line goes, and its indentation with it
         at -= len(lead)
     return text[:at] + with_endings_of(text, straightened(new, old, text[at:end])) + text[end:]
@@ -1447,7 +1451,12 @@ class Watcher:
         self.original: dict[str, int | None] = {}  # the digest of each file before the turn's tools first changed it
         self.journal: list[str] = []  # every change, by anyone; its length serves as a clock
         self.generated: dict[str, int | None] = {}  # as `original`, for byproducts
-        self.forget_tracked()
+        self.idle = True  # a turn that scans nothing asks git nothing and saves nothing
+
+    def wake(self) -> None:
+        if self.idle:
+            self.idle = False
+            self.forget_tracked()
 
     def forget_tracked(self) -> None:
         """A byproduct that was added to git has become a project file."""
@@ -1456,6 +1465,8 @@ class Watcher:
 
     def save_byproducts(self) -> None:
         """With their stamps, so that a later process takes over only those that nobody has touched since."""
+        if self.idle:
+            return
         if stamps := {name: self.stamps[name] for name in self.byproducts if name in self.stamps}:
             with contextlib.suppress(OSError):
                 write_whole(self.places.own("byproducts"), json.dumps(stamps).encode(), 0o600)
@@ -1489,6 +1500,7 @@ class Watcher:
         return stamp
 
     def scan(self, actor: str) -> None:
+        self.wake()
         new = stamps_of(self.root, files_under(self.root))
         if not self.has_scanned:  # in a large project, most files are only ever known by their stamps
             rest = dict(itertools.islice(new.items(), DIGESTS_PER_SCAN, None))
@@ -1509,6 +1521,7 @@ class Watcher:
 
     def scan_file(self, actor: str, name: str | None) -> None:
         if name:
+            self.wake()
             self.stamps.pop(name, None)
             self.stamps.update(stamps_of(self.root, [name]))
             self.settle(actor, name, self.digest(name, self.stamps[name]) if name in self.stamps else None)
@@ -1653,10 +1666,10 @@ def program_words(text: str) -> list[str]:
     return words[-count:] if count else [":"]
 
 
-def inline_script(text: str, piped: str = "") -> tuple[str, str | None]:
+def inline_script(text: str, words: list[str], piped: str = "") -> tuple[str, str | None]:
     """The shell or interpreter in a command, whatever launches it, with the script that it is given in place of a file.
     `piped` is the line that feeds the command through a pipe, if one does."""
-    words, document = program_words(text), re.search(HERE_DOCUMENT, text)
+    document = re.search(HERE_DOCUMENT, text)
     candidates = words[: 1 if re.search(NAMES_A_TEST, words[0]) else 50]  # a test runner's arguments are only paths
     for (at, word), (programs, option) in itertools.product(enumerate(candidates), SCRIPT_OPTIONS.items()):
         if not re.fullmatch(programs, word.rpartition("/")[2]):
@@ -1684,7 +1697,7 @@ def command_kind(text: str, piped: str = "", depth: int = 0) -> str:
         return "change" if re.search(REDIRECTS_TO_FILE, text) or len(text) > 2000 else "look"  # a long one may be cut
     if (known and (re.fullmatch(CHANGES, program) or program in WRITES_IF)) or re.match(HOUSEKEEPING, line):
         return "look" if re.fullmatch(r"(source|\.) \S*/activate", line) else "change"
-    interpreter, script = inline_script(text, piped)
+    interpreter, script = inline_script(text, words, piped)
     if script is not None and depth < 5:
         return line_kind(script, depth) if interpreter == SHELL else script_kind(script)
     launched = (not known or " -m " in text) and "--version" not in words
@@ -1694,7 +1707,7 @@ def command_kind(text: str, piped: str = "", depth: int = 0) -> str:
 
 def names_a_test(text: str) -> bool:
     """Of an inline script, only the project's modules that it loads count."""
-    interpreter, script = inline_script(text)
+    interpreter, script = inline_script(text, program_words(text))
     if script and interpreter != SHELL:
         text = " ".join(set(modules_in(script)) - {"pytest", "unittest"})
     words = (word for word in text.split() if not re.match(NAMES_DATA, word))

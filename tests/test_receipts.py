@@ -420,6 +420,23 @@ def test_an_unchanged_turn_names_what_was_generated_or_removed(project):
         assert verdict["status"] == "unchanged" and "client.py" in verdict["reason"]
 
 
+def test_a_turn_with_no_tool_spends_nothing_on_generated_files(project):
+    def spent():
+        return project.get("../git.log"), (project.dir / ".codehamr/byproducts").stat().st_ino
+
+    def note(_):
+        seen.append(project.get("../git.log"))
+        return ANSWER
+
+    seen, shim = [], f'#!/bin/sh\necho >> {project.base}/git.log\nexec {shutil.which("git")} "$@"\n'
+    project.put("../bin/git", shim).chmod(0o755)
+    project.env["PATH"] = f"{project.base / 'bin'}:{project.env['PATH']}"
+    project.put("generate.py", "open('client.py', 'w').write('x')\n")
+    steps = bash("python3 generate.py"), note, lambda _: seen.append(spent()) or ANSWER
+    project.run(*steps, flags="--yolo", typed="And now?\n")
+    assert seen == [spent()[0], spent()]
+
+
 def test_a_file_that_a_check_makes_again_leaves_it_fresh(project):
     project.put("report.xml", "old")
     assert "report.xml" in accepted(project, FIX, bash(f"rm report.xml; {REPORT}"), quote("1 passed"))["changed"]
