@@ -95,7 +95,7 @@ def test(arguments: list[str]) -> None:
 def bench(arguments: list[str]) -> None:
     """run the benchmark"""
     prepare("test")
-    become(PYTHON, ROOT / "tests" / "bench", *arguments)
+    become(PYTHON, ROOT / "bench", *arguments)
 
 
 def lint() -> None:

@@ -53,7 +53,7 @@ jobs:
       - run: python build.py release-binary "$RELEASES_URL"
       - if: runner.os == 'Linux'
         run: .venv/bin/python .github/glibc_floor.py "$ASSET" 2.17
-      - run: python tests/smoke.py "$ASSET"
+      - run: python tests/support/smoke.py "$ASSET"
       - uses: actions/upload-artifact@v7
         with:
           name: ${{ matrix.asset }}
@@ -71,8 +71,8 @@ jobs:
           merge-multiple: true
           path: dist/release
       - run: python3 build.py release "$RELEASES_URL"
-      - run: python3 tests/smoke.py dist/release/codehamr.pyz
-      - run: python3 tests/smoke.py .venv/bin/python dist/release/codehamr.py
+      - run: python3 tests/support/smoke.py dist/release/codehamr.pyz
+      - run: python3 tests/support/smoke.py .venv/bin/python dist/release/codehamr.py
       - uses: actions/upload-artifact@v7
         with:
           name: release

@@ -29,7 +29,7 @@ jobs:
           # The other tests need a POSIX shell and a pseudo-terminal.
           - runner: windows-2025
             python: "3.13"
-            only: --noconftest tests/test_release.py tests/test_install.py tests/test_update.py
+            only: --noconftest tests/release
     runs-on: ${{ matrix.runner }}
     timeout-minutes: 30
     steps:

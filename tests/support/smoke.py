@@ -1,6 +1,6 @@
 """Takes a built codehamr through real turns against the scripted server. Needs only Python, on any platform.
 
-Usage: python tests/smoke.py PROGRAM [ARGUMENT ...]
+Usage: python tests/support/smoke.py PROGRAM [ARGUMENT ...]
 """
 
 import json

@@ -12,7 +12,7 @@ import pytest
 from project import ANSWER, GIVE_UP, wait_until
 from server import Reply, bash, flat, frames, read, say, think
 
-SAVED = Path(__file__).parent / "saved"
+SAVED = Path(__file__).parent.parent / "saved"
 
 
 def files(project):

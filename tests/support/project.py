@@ -10,7 +10,7 @@ from pathlib import Path
 
 from server import bash, edit, outputs, say
 
-SCRIPT = Path(__file__).resolve().parent.parent / "codehamr.py"
+SCRIPT = Path(__file__).resolve().parents[2] / "codehamr.py"
 # Importing the module uses its cached bytecode. CODEHAMR_CMD points the tests at a binary or a zipapp.
 LAUNCH = f"import sys; sys.path[0] = {str(SCRIPT.parent)!r}; import codehamr; codehamr.main()"
 PROGRAM = shlex.split(os.environ.get("CODEHAMR_CMD", "")) or [sys.executable, "-c", LAUNCH]

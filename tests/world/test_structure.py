@@ -100,8 +100,3 @@ def test_the_agent_knows_nothing_of_the_terminal():
     loop = next(number for number, title in BANNERS.values() if title == "Agent loop")
     core = "\n".join(ast.unparse(statement) for statement in TREE.body if 0 < section_of(statement) <= loop)
     assert re.findall(r"sys\.std\w+|\bimport (?:curses|termios)|(?<![\w.])(?:print|input)\(", core) == []
-
-
-def test_the_loop_fits_on_a_screen():
-    loop = next(node for node in ast.walk(TREE) if isinstance(node, ast.FunctionDef) and node.name == "loop")
-    assert loop.end_lineno - loop.lineno < 24

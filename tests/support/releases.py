@@ -15,7 +15,7 @@ import codehamr
 from server import ModelServer, Reply
 from smoke import environment, execute
 
-ROOT = Path(__file__).resolve().parent.parent
+ROOT = Path(__file__).resolve().parents[2]
 WINDOWS = os.name == "nt"
 CURRENT, FUTURE = codehamr.VERSION, "10.0.0"
 BINARY = codehamr.binary_name(platform.system(), platform.machine())

@@ -8,7 +8,7 @@ import pytest
 from project import ANSWER
 from server import Reply, flat, read, say, think
 
-FOLDER = Path(__file__).parent / "captures"
+FOLDER = Path(__file__).parent.parent / "captures"
 
 
 def recording(name):

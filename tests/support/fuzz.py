@@ -1,6 +1,6 @@
 """A seeded mutation fuzzer for the program's parsers. It is not part of the test suite, and needs a Unix.
 
-    python tests/fuzz.py [TARGET] [SECONDS] [SEED]
+    python tests/support/fuzz.py [TARGET] [SECONDS] [SEED]
 
 TARGET is one of those in `TARGETS`, or "all". A finding is an exception other than `Failure`, or an input that takes
 more than a second of processor time. Some inputs repeat a piece up to the target's size, so quadratic work shows too.
@@ -15,12 +15,12 @@ import time
 import traceback
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
 import codehamr
 from server import bash, frames, say, think
 
-CAPTURES = Path(__file__).parent / "captures"
+CAPTURES = Path(__file__).parent.parent / "captures"
 PIECES = [
     *"\0\t\n\r\x1b \"'`\\$&|;:#=<>()[]{}*!-.,0é大\ufeff\u2028\x85\udc80²٣",
     "null",

@@ -1,4 +1,4 @@
-"""The benchmark: codehamr beside pi and Codex on a scripted loopback server. Linux only. Run `python tests/bench -h`.
+"""The benchmark: codehamr beside pi and Codex on a scripted loopback server. Linux only. Run `python bench -h`.
 
 cli          options
 compare      the rows that are measured beside the peers, and their targets
@@ -18,7 +18,7 @@ report       Markdown
 
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[2]
+ROOT = Path(__file__).resolve().parents[1]
 
 
 class Failure(Exception):
