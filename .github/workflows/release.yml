@@ -42,7 +42,7 @@ jobs:
           python-version: "3.13"
       # A binary needs the glibc that its Python was compiled against, and conda-forge compiles against 2.17.
       - if: runner.os == 'Linux'
-        uses: mamba-org/setup-micromamba@v2
+        uses: mamba-org/setup-micromamba@v3
         with:
           micromamba-root-path: ${{ runner.temp }}/micromamba
           environment-name: build
