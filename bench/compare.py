@@ -2,22 +2,22 @@
 
 import contextlib
 from collections import namedtuple
+from functools import partial
 from statistics import median
 
 from server import Reply
 
-from . import Failure, prefill, report
+from . import Failure, followup, prefill, report, shell
 from .model import deltas, serialise
 from .processes import MIB
 from .terminal import Terminal
 from .workspace import DONE, TASK, Workspace
 
-ROUNDS = 120
 SMALL = {"window": 32768}
 
 
-def prefill_cost(space, options):
-    return prefill.measure(space, prefill.outputs(ROUNDS, options.size, options.seed))
+def prefill_cost(calls, space, options):
+    return prefill.measure(space, calls, options.size, options.seed)
 
 
 def prompt_size(space, _):
@@ -84,24 +84,37 @@ def share(limit, peer):
     return Target(f"≤ {limit:.2f} of {peer}", peer, lambda ratio: ratio <= limit)
 
 
+def at_most(limit):
+    return Target(f"≤ {limit:.2f}", None, lambda figure: figure <= limit)
+
+
+def prefill_row(calls):
+    lines = [
+        ("ratio", f"Prefill over the floor, {calls} steps in 32k (pi tuned)", at_most(1.15)),
+        ("tokens", "– tokens prefilled", UNSET),
+        ("floor", "– floor, tokens", UNSET),
+        ("note", "– the dearer of two notes, tokens", Target("< 1,000", None, lambda tokens: tokens < 1000)),
+        ("in use", "– mean window in use, %", UNSET),
+        ("over", "– requests over the window", NONE),
+        ("whole", "– results seen whole", UNSET),
+        ("thoughts", "– thoughts sent back", UNSET),
+        ("task kept", "– task in every request", YES),
+        ("summary", "– summary tokens generated", NONE),
+    ]
+    return Row(partial(prefill_cost, calls), 1, {**SMALL, "tuned": True}, lines)
+
+
 ROWS = {
-    "prefill": Row(
-        prefill_cost,
+    "prefill-50": prefill_row(50),
+    "prefill-120": prefill_row(120),
+    "second": Row(
+        followup.measure,
         1,
-        {**SMALL, "tuned": True},
+        {},
         [
-            (
-                "ratio",
-                "Prefill over the floor, 120 steps in 32k (pi tuned)",
-                Target("≤ 1.20", None, lambda x: x <= 1.2),
-            ),
-            ("tokens", "– tokens prefilled", UNSET),
-            ("floor", "– floor, tokens", UNSET),
-            ("in use", "– mean window in use, %", Target("≥ 42", None, lambda x: x >= 42)),
-            ("over", "– requests over the window", NONE),
-            ("whole", "– outputs seen whole", Target(str(ROUNDS), None, lambda x: x == ROUNDS)),
-            ("task kept", "– task in every request", YES),
-            ("summary", "– summary tokens generated", NONE),
+            ("resumed", f"A second prompt after {followup.CALLS} steps, headless: tokens to read", UNSET),
+            ("entered", "– typed in a terminal: tokens to read after Enter", UNSET),
+            ("typing", "– and read while the user types", UNSET),
         ],
     ),
     "prompt": Row(prompt_size, 1, SMALL, [("tokens", "System prompt and tool schemas, tokens", share(1 / 2, "pi"))]),
@@ -120,6 +133,17 @@ ROWS = {
         [("ms", "Start to key echo, ms", share(1 / 4, "pi")), ("kept", "– keys typed earlier are kept", YES)],
     ),
     "stream": Row(stream_cpu, 5, {}, [("s", "CPU for a 20,000-delta stream, s", share(1, "Codex"))]),
+    "shell": Row(
+        shell.measure,
+        9,
+        {},
+        [
+            ("builtins", "A bash loop of 200,000 rounds, over plain bash", at_most(1.1)),
+            ("plain builtins", "– plain bash, ms", UNSET),
+            ("processes", "A bash loop that starts 1,000 processes, over plain bash", at_most(1.1)),
+            ("plain processes", "– plain bash, ms", UNSET),
+        ],
+    ),
     "flood": Row(
         flood,
         3,
@@ -159,14 +183,14 @@ def judge(figures, form, key, target):
     return ratio, target.test(ratio if target.peer else figures[form][key])
 
 
-def main(options, forms, peers):
-    """Print the table. True if no target was missed and every program could be measured."""
-    names, good = [program.name for program in forms + peers], True
+def main(options, forms, others):
+    """Print the table. True if no form missed a target and every program could be measured."""
+    names, good = [program.name for program in forms + others], True
     report.heading(
         "Metric", *(f"codehamr {form.name}" for form in forms), *names[len(forms) :], "Ratio", "Target", "Holds"
     )
     for word in options.rows:
-        figures = measure(ROWS[word], forms + peers, options)
+        figures = measure(ROWS[word], forms + others, options)
         good &= len(figures) == len(names)
         for key, label, target in ROWS[word].lines:
             ratios, holds = zip(*(judge(figures, form.name, key, target) for form in forms))

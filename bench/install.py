@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 from . import ROOT, Failure
@@ -13,6 +14,7 @@ from .report import progress
 
 PI, CODEX, NODE = "1.11.0", "0.177.4", "22.22.3"
 FORMS = ("script", "entry", "zipapp", "binary")
+FROM_SOURCE = FORMS[:2]
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "codehamr-bench")
 
 
@@ -68,20 +70,35 @@ def peers():
     return [Pi(node, pi), Codex(cached(f"codex-{CODEX}", npm, f"@openai/codex@{CODEX}"))]
 
 
-def form(name, scratch):
-    """One form of codehamr, copied into `scratch` so that edits and builds during a run don't reach it."""
-    source = ROOT / {"zipapp": "dist/codehamr.pyz", "binary": "dist/codehamr"}.get(name, "codehamr.py")
+def python():
+    return str(cached(f"python-{sys.version.split()[0]}", venv, "PyYAML") / "bin/python")
+
+
+def form(kind, scratch, module=None):
+    """One form of codehamr, copied into `scratch` so that edits and builds during a run don't reach it.
+
+    `module` is another copy of codehamr.py to make it from.
+    """
+    built = {"zipapp": "dist/codehamr.pyz", "binary": "dist/codehamr"}.get(kind)
+    source = module or ROOT / (built or "codehamr.py")
     if not source.is_file():
-        raise Failure(f"the {name} form needs {source.relative_to(ROOT)}, which does not exist yet")
-    folder = scratch / name
-    folder.mkdir()
-    copy = shutil.copy(source, folder)
-    if name == "binary":
+        raise Failure(f"the {kind} form needs {source}, which does not exist yet")
+    name = f"{kind} of {module}" if module else kind
+    folder = Path(tempfile.mkdtemp(dir=scratch))
+    copy = str(shutil.copy(source, folder / (source.name if built else "codehamr.py")))
+    if kind == "binary":
         return Codehamr(name, [copy])
-    if name == "entry":
+    if kind == "entry":
         for needed in ("pyproject.toml", "README.md", "LICENSE"):
             shutil.copy(ROOT / needed, folder)
-        venv(scratch / "venv", folder)
-        return Codehamr(name, [str(scratch / "venv/bin/codehamr")])
-    python = cached(f"python-{sys.version.split()[0]}", venv, "PyYAML") / "bin/python"
-    return Codehamr(name, [str(python), copy])
+        environment = Path(tempfile.mkdtemp(dir=scratch))
+        venv(environment, folder)
+        return Codehamr(name, [str(environment / "bin/codehamr")])
+    return Codehamr(name, [python(), copy])
+
+
+def switchable(scratch):
+    """The module behind the launcher that can switch its undo off."""
+    folder = tempfile.mkdtemp(dir=scratch)
+    shutil.copy(ROOT / "codehamr.py", folder)
+    return Codehamr("module", [python(), str(ROOT / "bench/launcher.py"), folder])

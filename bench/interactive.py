@@ -101,3 +101,4 @@ def stream(space, options):
 
 
 CASES = (typing, idle, cancel, stream)
+LIMITS = {"Ctrl+C while a command runs, ms": 100}

@@ -6,6 +6,8 @@ import time
 
 from server import ModelServer, Reply, frames, say
 
+from .chunked import ChunkedHandler, chunked
+
 MODEL = "local-30b"
 SUMMARY_TOKENS = 600
 WORDS = "the a of to in parser cache buffer socket thread index value error result module test line file path".split()
@@ -32,9 +34,15 @@ def serialise_item(item):
 
 
 def serialise(request):
-    """Instructions, tool schemas as compact JSON, then each item's role and text."""
+    """The chat template: instructions, tool schemas as compact JSON, then each item's role and text.
+
+    As the templates of many thinking models do, it leaves out all reasoning before the latest user message.
+    """
     tools = json.dumps(request["tools"], separators=(",", ":"), ensure_ascii=False) if request.get("tools") else ""
-    return (request.get("instructions") or "") + tools + "".join(map(serialise_item, request["input"]))
+    items = request["input"]
+    prompt = max((place for place, item in enumerate(items) if item.get("role") == "user"), default=0)
+    earlier = [item for item in items[:prompt] if item.get("type") != "reasoning"]
+    return (request.get("instructions") or "") + tools + "".join(map(serialise_item, earlier + items[prompt:]))
 
 
 def last_output(request):
@@ -59,6 +67,7 @@ class TimedServer(ModelServer):
 
     def __init__(self):
         super().__init__(strict=False)
+        self.RequestHandlerClass = ChunkedHandler
         self.pages["/v1/models"] = {"data": [{"id": MODEL}]}
         self.script(say("ok"))
 
@@ -68,6 +77,9 @@ class TimedServer(ModelServer):
         self.arrived, self.answered, self.last_request = [], [], None
 
     def reply_to(self, hit):
+        return chunked(self.answer(hit))
+
+    def answer(self, hit):
         now = time.perf_counter()
         self.hits.clear()  # thousands of large requests would fill the memory
         if hit.method != "POST" or not hit.path.endswith("/responses"):
@@ -90,9 +102,10 @@ class TimedServer(ModelServer):
             self.observer(request, text)
         return len(text) // 4
 
-    def events(self, item, tokens):
-        size = len(serialise_item(item))
-        return [b"".join(frames(item, delta_size=max(24, size // 100), **usage(tokens, size // 4)))]
+    def events(self, step, tokens):
+        items = step if isinstance(step, list) else [step]
+        size = sum(len(serialise_item(item)) for item in items)
+        return [b"".join(frames(*items, delta_size=max(24, size // 100), **usage(tokens, size // 4)))]
 
     def stamped(self, pieces):
         self.answered.append(time.perf_counter())  # before the single write: after it, the client may run first

@@ -13,6 +13,9 @@ def save(path, text):
 
 
 class Codehamr:
+    has_gate = True
+    has_warm_up = True
+
     def __init__(self, name, command):
         self.name, self.command = name, command
 
@@ -27,12 +30,17 @@ class Codehamr:
     def headless(self, task):
         return [*self.command, "--yolo", "-p", task]
 
+    def resuming(self, task):
+        return [*self.headless(task), "--resume"]
+
     def shell(self, command):
         return bash(command)
 
 
 class Pi:
     name = "pi"
+    has_gate = False
+    has_warm_up = False
 
     def __init__(self, node, package):
         self.command = [str(node), str(package / "node_modules/.bin/pi"), "--model", f"local/{MODEL}"]
@@ -49,12 +57,17 @@ class Pi:
     def headless(self, task):
         return [*self.command, "-p", task]
 
+    def resuming(self, task):
+        return [*self.command, "--continue", "-p", task]
+
     def shell(self, command):
         return bash(command)
 
 
 class Codex:
     name = "Codex"
+    has_gate = False
+    has_warm_up = False
     switched_off = "apps plugins remote_plugin daemon_auto_start api_key_model_discovery model_catalog_lookup".split()
 
     def __init__(self, package):
@@ -82,6 +95,9 @@ class Codex:
 
     def headless(self, task):
         return [*self.command, "exec", task]
+
+    def resuming(self, task):
+        return [*self.command, "exec", "resume", "--last", task]
 
     def shell(self, command):
         return call("exec_command", cmd=command)

@@ -17,8 +17,13 @@ def progress(text):
 
 def summarise(samples):
     """The median of each figure; a yes needs a yes every time."""
-    columns = {key: [sample[key] for sample in samples] for key in samples[0]}
-    return {key: all(values) if isinstance(values[0], bool) else median(values) for key, values in columns.items()}
+    return {key: middle([sample[key] for sample in samples]) for key in samples[0]}
+
+
+def middle(values):
+    if values[0] is None:  # the figure does not apply to this program
+        return None
+    return all(values) if isinstance(values[0], bool) else median(values)
 
 
 def show(value):
@@ -29,6 +34,10 @@ def show(value):
     if isinstance(value, float):
         return f"{value:,.{0 if abs(value) >= 100 else 1 if abs(value) >= 10 else 2}f}"
     return "" if value is None else " ".join(str(value).split()).replace("|", "\\|")
+
+
+def verdict(holds):
+    return "yes" if holds else "**no**"
 
 
 def line(*cells):

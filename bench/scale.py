@@ -7,7 +7,7 @@ from statistics import median
 
 from server import bash, edit, read, say, write
 
-from . import Failure, prefill
+from . import Failure, prefill, script
 from .model import last_output, serialise
 from .processes import MIB
 from .programs import save
@@ -15,6 +15,7 @@ from .terminal import Terminal
 from .workspace import DONE, TASK, Workspace
 
 HOME_FOLDERS = (".cache/app", ".local/share/app", "Documents", "code/site/node_modules", "code/site/src")
+CHECKED = [edit(script.SOURCE, "old", "new"), bash(script.TEST), script.RECEIPT]
 
 
 def require(condition, complaint):
@@ -23,7 +24,7 @@ def require(condition, complaint):
 
 
 def turn_seconds(space, steps, status):
-    save(space.project / "value.txt", "old\n")
+    save(space.project / script.SOURCE, script.FAULTY)
     run = space.run(*steps, options=["--json"])
     verdict = json.loads(run.stdout.splitlines()[-1])
     require(verdict["status"] == status, f"expected {status}, got {verdict}")
@@ -32,8 +33,7 @@ def turn_seconds(space, steps, status):
 
 def plant(space, files):
     folders = HOME_FOLDERS if space.at_home else ("src",)
-    save(space.project / "check.sh", "grep -q new value.txt && echo all 3 checks passed\n")
-    save(space.project / "value.txt", "old\n")
+    script.plant_test(space)
     for number in range(files):
         folder = f"{folders[number // 20 % len(folders)]}/{number // 1000}/{number // 20}"
         save(space.project / folder / f"{number}.py", f"value = {number}\n")
@@ -46,11 +46,10 @@ def plant(space, files):
 
 def receipt(program, files, options, **place):
     """What the files add to a whole headless turn, against the same turn in a project without them."""
-    checked = [edit("value.txt", "old", "new"), bash("sh check.sh"), say("Receipt: all 3 checks passed")]
-    looks = [bash(f"head -c {number + 1} value.txt") for number in range(10)]
+    looks = [bash(f"head -c {number + 1} {script.SOURCE}") for number in range(10)]
     turns = {
-        "turn that edits and checks, added ms": (checked, "verified"),
-        "the same after 10 other commands, added ms": (looks + checked, "verified"),
+        "turn that edits and checks, added ms": (CHECKED, "verified"),
+        "the same after 10 other commands, added ms": (looks + CHECKED, "verified"),
         "turn that runs no tool, added ms": ([DONE], "unchanged"),
     }
     with Workspace(program, **place) as empty, Workspace(program, **place) as full:
@@ -87,31 +86,50 @@ def function(number, factor=2):
     return f"def handle_{number}(row):\n{body}\n"
 
 
+def shown_after(space, calls):
+    """Milliseconds in a terminal, where diffs are drawn, from the last call to the next reply on the screen."""
+    space.server.script(*calls, say("Finished here.\nUnverified: there is no check."))
+    with Terminal(space, "--yolo", TASK) as terminal:
+        shown = terminal.wait("Finished here", timeout=60)
+    return 1000 * (shown - space.server.answered[len(calls) - 1])
+
+
 def edits(program, kilobytes, options):
-    """In a terminal, where diffs are drawn: from the call to the next reply on the screen."""
     count = kilobytes * 1000 // len(function(10_000))
-    parts, chance, last = [function(number) for number in range(count)], random.Random(options.seed), count - 1
-    before, edited = "".join(parts), "".join([*parts[:-1], function(last, 3)])
-    # No reply can hold megabytes, so a rewrite keeps one function in twenty.
+    last = count - 1
+    chance = random.Random(options.seed)
+    parts = [function(number) for number in range(count)]
+    whole = "".join(parts)
+    # No reply can hold megabytes, and only lines that the model knows may be replaced: it rewrites a file of its own.
+    few = parts[::20]
+    draft = write("big.py", "".join(few))
     rewritten = "".join(function(number, 3 if chance.random() < 0.3 else 2) for number in range(0, count, 20))
-    shuffled = "".join(chance.sample(parts, count // 20))
+    shuffled = "".join(chance.sample(few, len(few)))
+    edited = "".join([*parts[:-1], function(last, 3)])
     cases = {
-        "edit, ms": (edit("big.py", function(last), function(last, 3)), edited),
-        "miss, ms": (edit("big.py", function(last, 4), "pass"), before),
-        "rewrite to a twentieth, ms": (write("big.py", rewritten), rewritten),
-        "the same in another order, ms": (write("big.py", shuffled), shuffled),
+        "edit, ms": (whole, [edit("big.py", function(last), function(last, 3))], edited),
+        "miss, ms": (whole, [edit("big.py", function(last, 4), "pass")], whole),
+        "rewrite of a file a twentieth the size, ms": (None, [draft, write("big.py", rewritten)], rewritten),
+        "the same in another order, ms": (None, [draft, write("big.py", shuffled)], shuffled),
     }
 
-    def seconds(call, after):
-        save(space.project / "big.py", before)
-        space.server.script(call, say("Finished here.\nUnverified: there is no check."))
-        with Terminal(space, "--yolo", TASK) as terminal:
-            shown = terminal.wait("Finished here", timeout=60)
-        require((space.project / "big.py").read_text() == after, "the file does not hold what it should")
-        return shown - space.server.answered[0]
+    def milliseconds(before, calls, after):
+        file.unlink(missing_ok=True)
+        if before:
+            save(file, before)
+        taken = shown_after(space, calls)
+        require(after is None or file.read_text() == after, "the file does not hold what it should")
+        return taken
+
+    def typical(*case):
+        return median(milliseconds(*case) for _ in range(options.samples))
 
     with Workspace(program) as space:
-        return {label: 1000 * median(seconds(*case) for _ in range(options.samples)) for label, case in cases.items()}
+        file = space.project / "big.py"
+        figures = {label: typical(*case) for label, case in cases.items()}
+        figures["write over the file unread, ms"] = typical(whole, [draft], None)
+        figures["that write is refused"] = file.read_text() == whole
+    return figures
 
 
 def resume(program, steps, options):
@@ -139,9 +157,10 @@ def resume(program, steps, options):
 
 
 def full_window(program, window, options):
-    texts = prefill.outputs(window * 5 // 3000, (3000, 3000), options.seed)  # a window and a quarter
-    ledger = prefill.Ledger(texts, window)
+    texts = script.outputs(window * 5 // 3900, (3000, 3000), options.seed)  # a window and a quarter, with the thoughts
     with Workspace(program, window=window) as space:
-        space.run(*prefill.printing(space, texts), DONE, observer=ledger, options=["--max-steps", "10000"])
+        turn = script.looking(space, texts)
+        ledger = prefill.Ledger(turn)
+        space.run(*turn.steps, observer=ledger, options=["--max-steps", "10000"])
         gaps = [gap for _, gap in sorted(zip(ledger.sizes[1:], space.server.gaps()))]
     return {"step, the 10 fullest, ms": 1000 * median(gaps[-10:]), "slowest step, ms": 1000 * max(gaps)}

@@ -59,11 +59,11 @@ class Workspace(contextlib.ExitStack):
     def spawn(self, command, **streams):
         return subprocess.Popen(command, cwd=self.project, env=self.env, start_new_session=True, **streams)
 
-    def run(self, *steps, options=(), observer=None, memory=False, timeout=120, exact=True):
+    def run(self, *steps, command=None, options=(), observer=None, memory=False, timeout=120, exact=True):
         """One headless turn, which must exit 0 and, if `exact`, take just these steps. Sampling `memory` costs time."""
         self.server.script(*steps, observer=observer)
         peak, watchdog = processes.PeakMemory(), threading.Timer(timeout, processes.kill_tree)
-        command = [*self.program.headless(TASK), *options]
+        command = [*(command or self.program.headless(TASK)), *options]
         with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:
             with peak if memory else contextlib.nullcontext():
                 watchdog.start()
@@ -81,9 +81,10 @@ class Workspace(contextlib.ExitStack):
             raise Failure(f"{self.program.name}: exit {status} after {took}: {cause}")
         return Run(started, ended, processes.finished_cpu() - cpu, peak.bytes, stdout)
 
-    def disk(self):
-        """Bytes in all files under the home, the project and the temporary folder."""
-        return sum(os.lstat(f"{folder}/{name}").st_size for folder, _, names in os.walk(self.root) for name in names)
+    def disk(self, under=None):
+        """Bytes in all files under a folder, or else under the home, the project and the temporary folder."""
+        walk = os.walk(under or self.root)
+        return sum(os.lstat(f"{folder}/{name}").st_size for folder, _, names in walk for name in names)
 
 
 def contents(file):
