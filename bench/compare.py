@@ -8,6 +8,7 @@ from statistics import median
 from server import Reply
 
 from . import Failure, followup, prefill, report, shell
+from .interactive import RATE, paced
 from .model import deltas, serialise
 from .processes import MIB
 from .terminal import Terminal
@@ -54,8 +55,8 @@ def key_echo(space, _):
         return {"ms": 1000 * seconds, "kept": "qzxj" in terminal.screen()}
 
 
-def stream_cpu(space, _):
-    short, long = (space.run(Reply(deltas(count, " The end."))) for count in (1, 20_000))
+def stream_cpu(pace, space, _):
+    short, long = (space.run(Reply(pace(deltas(count, " The end.")))) for count in (1, 20_000))
     if "The end." not in long.stdout:
         raise Failure(f"{space.program.name} did not print the whole answer")
     return {"s": long.cpu - short.cpu}
@@ -132,7 +133,8 @@ ROWS = {
         {},
         [("ms", "Start to key echo, ms", share(1 / 4, "pi")), ("kept", "– keys typed earlier are kept", YES)],
     ),
-    "stream": Row(stream_cpu, 5, {}, [("s", "CPU for a 20,000-delta stream, s", share(1, "Codex"))]),
+    "stream": Row(partial(stream_cpu, iter), 5, {}, [("s", "CPU for a 20,000-delta stream, s", share(1, "Codex"))]),
+    "paced": Row(partial(stream_cpu, paced), 3, {}, [("s", f"The same at {RATE:,} a second, s", share(1, "Codex"))]),
     "shell": Row(
         shell.measure,
         9,
@@ -177,7 +179,7 @@ def judge(figures, form, key, target):
     """The ratio to the target's peer and whether the target holds; None for what can't be said."""
     if form not in figures:
         return None, False
-    if not target.test or (target.peer and target.peer not in figures):
+    if not target.test or figures[form][key] is None or (target.peer and target.peer not in figures):
         return None, None
     ratio = figures[form][key] / figures[target.peer][key] if target.peer else None
     return ratio, target.test(ratio if target.peer else figures[form][key])

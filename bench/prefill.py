@@ -45,6 +45,7 @@ class Ledger:
         self.floor = {}  # tokens by item
         self.sizes = []  # tokens in each task request
         self.costs = []  # and how many of them had to be read
+        self.results = []  # and the characters of its results, which only a shrink lessens
         self.whole = set()
         self.over = 0
         self.summaries = 0
@@ -63,6 +64,7 @@ class Ledger:
             return
         self.sizes.append(len(text) / 4)
         self.costs.append(self.slot.costs[-1])
+        self.results.append(sum(len(text_of(item.get("output"))) for item in request["input"]))
         self.task_kept &= TASK in text
         self.whole.update(item["call_id"] for item in request["input"][-3:] if self.is_whole(item))
 
@@ -78,13 +80,17 @@ class Ledger:
             return False
         return self.turn.printed[item["call_id"]] in text_of(item["output"])
 
+    def note_costs(self):
+        """A shrink that falls on a note's request is not the note's cost. It counts in the total all the same."""
+        return [self.costs[at + 1] for at in self.turn.claims if self.results[at + 1] >= self.results[at]]
+
     def figures(self):
         floor = self.sizes[0] + sum(self.floor.values())
         return {
             "ratio": sum(self.slot.costs) / floor,
             "tokens": sum(self.slot.costs),
             "floor": floor,
-            "note": max((self.costs[position + 1] for position in self.turn.claims), default=None),
+            "note": max(self.note_costs(), default=None),
             "thoughts": sum(kind == "reasoning" for kind, _ in self.floor),
             "in use": 100 * mean(self.sizes) / self.window,
             "fullest": 100 * max(self.sizes) / self.window,
