@@ -134,7 +134,9 @@ ROWS = {
         [("ms", "Start to key echo, ms", share(1 / 4, "pi")), ("kept", "– keys typed earlier are kept", YES)],
     ),
     "stream": Row(partial(stream_cpu, iter), 5, {}, [("s", "CPU for a 20,000-delta stream, s", share(1, "Codex"))]),
-    "paced": Row(partial(stream_cpu, paced), 3, {}, [("s", f"The same at {RATE:,} a second, s", share(1, "Codex"))]),
+    "paced": Row(
+        partial(stream_cpu, paced), 3, {}, [("s", f"CPU for that stream at {RATE:,} a second, s", share(1, "Codex"))]
+    ),
     "shell": Row(
         shell.measure,
         9,
