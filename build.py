@@ -25,14 +25,26 @@ BINARY = DIST / ("codehamr.exe" if WINDOWS else "codehamr")
 ZIPAPP = DIST / "codehamr.pyz"
 
 # The binary unpacks itself at every start, so what PyInstaller would add in vain costs time as well as space.
-UNUSED_MODULES = ["yaml._yaml", "bz2", "lzma", "decimal", "pickle", "csv", "tarfile", "readline", "statistics"]
+UNUSED_MODULES = [
+    "yaml._yaml",
+    "bz2",
+    "lzma",
+    "decimal",
+    "pickle",
+    "csv",
+    "tarfile",
+    "readline",
+    "statistics",
+]
 EAST_ASIAN_CODECS = [f"_codecs_{name}" for name in ("cn", "hk", "iso2022", "jp", "kr", "tw")]
 
 
 def call(*command: str | Path, cwd: Path = ROOT, **variables: str) -> None:
     """Runs one step. It keeps off stdin and stdout, which belong to the agent under `run`."""
     environment = {**os.environ, **variables}
-    status = subprocess.call(command, cwd=cwd, env=environment, stdin=subprocess.DEVNULL, stdout=sys.stderr)
+    status = subprocess.call(
+        command, cwd=cwd, env=environment, stdin=subprocess.DEVNULL, stdout=sys.stderr
+    )
     if status:
         sys.exit(f"build.py: exit status {status} from: {' '.join(map(str, command))}")
 
@@ -52,7 +64,11 @@ def ask(expression: str) -> str:
 
 
 def requirements(*groups: str) -> list[str]:
-    lists = dict(re.findall(r"^(\w+) = (\[.*\])$", (ROOT / "pyproject.toml").read_text("utf-8"), re.MULTILINE))
+    lists = dict(
+        re.findall(
+            r"^(\w+) = (\[.*\])$", (ROOT / "pyproject.toml").read_text("utf-8"), re.MULTILINE
+        )
+    )
     return [requirement for group in groups for requirement in json.loads(lists[group])]
 
 
@@ -71,7 +87,9 @@ def prepare(*groups: str) -> None:
         call(PYTHON, "-m", "ensurepip")
         record.touch()
     installed = record.read_text().splitlines()
-    missing = [wanted for wanted in requirements("dependencies", *groups) if wanted not in installed]
+    missing = [
+        wanted for wanted in requirements("dependencies", *groups) if wanted not in installed
+    ]
     if missing:
         print(f"Installing into {VENV}: {' '.join(missing)}", file=sys.stderr)
         pip("install", *missing)
@@ -108,11 +126,15 @@ def lint() -> None:
 
 def stamped(source: Path, releases_url: str) -> bytes:
     """The program or an installer, with its empty RELEASES_URL filled in."""
-    if not re.fullmatch(r"(https?://[\w.:/~\[\]-]+)?", releases_url):  # it must need no quoting in three languages
+    if not re.fullmatch(
+        r"(https?://[\w.:/~\[\]-]+)?", releases_url
+    ):  # it must need no quoting in three languages
         sys.exit(f"build.py: not a plain http(s) address: {releases_url}")
     line = rb'^(RELEASES_URL ?= ?"|set "RELEASES_URL=)(?=")'
     address = releases_url.rstrip("/").encode()
-    content, count = re.subn(line, lambda match: match[1] + address, source.read_bytes(), flags=re.MULTILINE)
+    content, count = re.subn(
+        line, lambda match: match[1] + address, source.read_bytes(), flags=re.MULTILINE
+    )
     if count != 1:
         sys.exit(f"build.py: {source.name} must have exactly one empty RELEASES_URL line")
     return content
@@ -135,8 +157,16 @@ def zipapp(releases_url: str = "") -> None:
         Path(scratch, "yaml").mkdir()
         for name, content in contents.items():
             Path(scratch, name).write_bytes(content.replace(b"\r\n", b"\n"))
-            Path(scratch, name).chmod(0o644)  # modes are stored, and must not follow the builder's umask
-        options = ["--reproducible", "--entry-point", "codehamr:main", "--python", "/usr/bin/env python3"]
+            Path(scratch, name).chmod(
+                0o644
+            )  # modes are stored, and must not follow the builder's umask
+        options = [
+            "--reproducible",
+            "--entry-point",
+            "codehamr:main",
+            "--python",
+            "/usr/bin/env python3",
+        ]
         call(PYTHON, "-m", "shiv", *options, "--site-packages", scratch, "--output-file", ZIPAPP)
 
 
@@ -145,14 +175,27 @@ def binary(releases_url: str = "") -> None:
     prepare("binary")
     # On Windows stripping breaks libraries, and the console may use an East Asian code page.
     options = ["--onefile", "--noupx", "--log-level=WARN", *([] if WINDOWS else ["--strip"])]
-    options += [f"--exclude-module={name}" for name in UNUSED_MODULES + ([] if WINDOWS else EAST_ASIAN_CODECS)]
+    options += [
+        f"--exclude-module={name}"
+        for name in UNUSED_MODULES + ([] if WINDOWS else EAST_ASIAN_CODECS)
+    ]
     with tempfile.TemporaryDirectory() as scratch:
         Path(scratch, SOURCE.name).write_bytes(stamped(SOURCE, releases_url))
         variables = {
             "PYINSTALLER_CONFIG_DIR": str(VENV / "pyinstaller"),  # its cache of stripped libraries
             "PYINSTALLER_ZLIB_COMPRESSION_LEVEL": "0",  # over twice the size, but a third off every start
         }
-        call(PYTHON, "-m", "PyInstaller", *options, "--distpath", DIST, SOURCE.name, cwd=Path(scratch), **variables)
+        call(
+            PYTHON,
+            "-m",
+            "PyInstaller",
+            *options,
+            "--distpath",
+            DIST,
+            SOURCE.name,
+            cwd=Path(scratch),
+            **variables,
+        )
 
 
 def wheel() -> None:
@@ -168,10 +211,14 @@ def install() -> None:
     folder = Path(os.environ.get("PREFIX") or "/usr/local", "bin").expanduser().absolute()
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder) as scratch:  # a rename spares a session that is running
+        with tempfile.TemporaryDirectory(
+            dir=folder
+        ) as scratch:  # a rename spares a session that is running
             os.replace(shutil.copy(BINARY, scratch), folder / BINARY.name)
     except OSError as error:
-        sys.exit(f"build.py: cannot write to {folder}: {error.strerror}. Set PREFIX=~/.local, or copy {BINARY} there.")
+        sys.exit(
+            f"build.py: cannot write to {folder}: {error.strerror}. Set PREFIX=~/.local, or copy {BINARY} there."
+        )
     print(f"Installed {folder / BINARY.name}")
 
 
@@ -179,7 +226,9 @@ def release_binary(releases_url: str) -> None:
     """add this platform's binary to dist/release/, under its published name"""
     binary(releases_url)
     RELEASE.mkdir(exist_ok=True)
-    shutil.copy(BINARY, RELEASE / ask("codehamr.binary_name(platform.system(), platform.machine())"))
+    shutil.copy(
+        BINARY, RELEASE / ask("codehamr.binary_name(platform.system(), platform.machine())")
+    )
 
 
 def release(releases_url: str) -> None:
@@ -194,7 +243,9 @@ def release(releases_url: str) -> None:
         (RELEASE / source.name).write_bytes(stamped(source, releases_url))
     (RELEASE / "VERSION").write_bytes(f"{version}\n".encode())
     assets = sorted(path for path in RELEASE.iterdir() if path.name != "SHA256SUMS")
-    sums = "".join(f"{hashlib.sha256(path.read_bytes()).hexdigest()}  {path.name}\n" for path in assets)
+    sums = "".join(
+        f"{hashlib.sha256(path.read_bytes()).hexdigest()}  {path.name}\n" for path in assets
+    )
     (RELEASE / "SHA256SUMS").write_bytes(sums.encode())
 
 
@@ -205,10 +256,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     tasks = parser.add_subparsers(required=True, metavar="TASK")
     for task in (run, test, bench, lint, zipapp, binary, wheel, install, release_binary, release):
-        options = tasks.add_parser(task.__name__.replace("_", "-"), help=task.__doc__, description=task.__doc__)
+        options = tasks.add_parser(
+            task.__name__.replace("_", "-"), help=task.__doc__, description=task.__doc__
+        )
         options.set_defaults(task=task)
         if task in (release_binary, release):
-            options.add_argument("releases_url", help="to stamp in, such as https://github.com/OWNER/REPO/releases")
+            options.add_argument(
+                "releases_url", help="to stamp in, such as https://github.com/OWNER/REPO/releases"
+            )
     chosen = vars(parser.parse_args(sys.argv[1:] or ["--help"]))
     chosen.pop("task")(**chosen)
 

@@ -5,30 +5,40 @@
 # ///
 """codehamr: a terminal coding agent for local models that cannot say "done" without a receipt.
 
-A turn runs from a prompt to its verdict. A step is one model request with its tool calls. The project is the directory
-the program was started in. Each section uses only those above it; all that the model can do is in 1 to 17.
+A turn runs from a prompt to its verdict. A step is one model request with its tool calls. The
+project is the directory the program was started in. Each section uses only those above it.
 
-     1 Basics                      9 Project files              17 Agent loop
-     2 What the model is told     10 Kinds of command           18 Lines and plain mode
-     3 Settings files             11 Tracing                    19 Keys and editor
-     4 Profiles and trust         12 Shell                      20 Screen
-     5 Network                    13 Permission                 21 Terminal
-     6 Responses client           14 Receipts                   22 Conversation
-     7 Call repair                15 Sessions                   23 Updates
-     8 File tools                 16 Context                    24 Main
+Part 1 is all that can happen to your machine, and who must agree. Nothing below it writes,
+connects or starts a process except by calling it. To follow a turn, start at `Agent.turn`.
+
+    Part 1: What it can do   Part 2: The agent                           Part 3: The front ends
+    1 Basics                 10 Events             18 Command lines      26 Event lines
+    2 Processes              11 Prompt             19 Test summaries     27 Line mode
+    3 Own files              12 Settings           20 Checks             28 Editor
+    4 Undo store             13 Server             21 Receipts           29 Screen
+    5 Network                14 Call repair        22 Sessions           30 Terminal
+    6 Trust                  15 File texts         23 Context            31 Conversation
+    7 Grants                 16 Project files      24 Tools              32 Main
+    8 Permission             17 Undo               25 Loop
+    9 Updates
 
 Hosts contacted, all through `download`:
     the active profile's URL; by default http://localhost:11434
     https://openrouter.ai, if chosen at the first run
     the release location, by release builds and --update
-Files written, all through `write_whole` and `append_line`:
-    what the model writes or edits, once approved
-    .codehamr/ in the project: config.yaml, .gitignore, byproducts, history, log.txt, sessions/
-    the user's folder: config.yaml, trusted, latest-version
+Files written:
+    what the model writes or edits, once approved (`Gate.write`), and what /undo puts back
+    .codehamr/ in the project: config.yaml, .gitignore, history, log.txt, sessions/
+    the user's folder: config.yaml, trusted, latest-version; projects/, for the history, log and
+        sessions of a project where git would pick them up; undo/, with copies of the project
+        files that git could not restore or that a turn changed, for 14 days and up to 2 GiB
+    a temporary file that holds a command while it runs
     the program itself, by --update
 Processes started, all through `spawn`:
-    bash or sh, for approved commands and the pinned check (on Windows, taskkill ends them)
-    git ls-files and git check-ignore, to learn which files belong to the project
+    bash or sh, for approved commands and the pinned check (`Gate.run`)
+    git, only to read: ls-files, check-ignore, diff-files, cat-file, branch --show-current; and
+        the model's own diff, show or log with --name-only, to see what it would reveal
+    ps, where there is no /proc
     a downloaded update, with --version
 """
 
@@ -36,15 +46,23 @@ from __future__ import annotations
 
 import argparse
 import codecs
+import collections
 import contextlib
-import difflib
+import enum
+import errno
+import fnmatch
 import functools
+import gc
+import io
 import itertools
 import json
+import marshal
+import operator
 import os
 import queue
 import re
 import select
+import shlex
 import shutil
 import signal
 import stat
@@ -52,46 +70,33 @@ import sys
 import threading
 import time
 import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any, Callable, NamedTuple, NoReturn, TypeVar
+from typing import IO, TYPE_CHECKING, Any, Callable, NamedTuple, NoReturn, Optional, TypeVar, Union
 from urllib.parse import urljoin, urlsplit
 
 if sys.platform != "win32":
     import termios
-if TYPE_CHECKING:  # slow imports wait in the functions that need them, so that the first key echoes at once
+if TYPE_CHECKING:  # slow imports wait in the functions that need them, so that start-up is quick
     import http.client
-    import socket
     import ssl
     import subprocess
 
-    import yaml
+# ################################## Part 1: What it can do ########################################
 
-# ━━ 1 Basics ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
-# Limits, and the only code that writes a file or starts a process.
+# ==== 1 Basics ====
+# Small helpers that touch nothing.
 
 VERSION = "0.1.0"
 RELEASES_URL = ""
-
+FROZEN = getattr(sys, "frozen", False)  # whether this is the binary
 MIB = 1 << 20
-MAX_EDIT_BYTES = 32 * MIB  # an edit holds the file in memory several times over
-MAX_EVENT_BYTES = 16 * MIB  # one stream event, or one model list
-MAX_PROMPT_BYTES = 16 * MIB  # four times what the largest windows hold
-MAX_SETTINGS_BYTES = MIB // 4  # config.yaml, .env and AGENTS.md
-MAX_REPLY_TOKENS = 16_384
-MAX_REJECTIONS = 3
-MAX_STALLS = 5  # steps that brought nothing new
-RETRY_SECONDS = (0.5, 1, 2, 4, 8)
-COMMAND_SECONDS, MAX_COMMAND_SECONDS = 120, 3600
 
 Json = dict[str, Any]
-Emit = Callable[..., None]  # emit(type, **fields)
-Ask = Callable[[str], str]  # puts a question and returns the answer; EOFError if there is nobody to ask
 T = TypeVar("T")
 
-SECRETS: set[str] = set()  # every key this process has met
+KEYS_MET: set[str] = set()  # every API key that this process has read
 HIDDEN = "[key hidden by codehamr]"
-STAND_IN = rf"{re.escape(HIDDEN)}|\[… (?:[\d,]+ (?:more )?bytes|dropped) [a-z …]+\]"  # marks for text that was left out
 
 
 class Failure(Exception):
@@ -99,22 +104,26 @@ class Failure(Exception):
 
 
 def pick(kind: type[T], value: Any, *path: str) -> T:
-    """Follows keys into foreign JSON. Anything absent or of another type reads as that type's empty value."""
+    """Follows keys into foreign JSON. What is absent or of another type reads as empty."""
     for key in path:
         value = value.get(key) if isinstance(value, dict) else None
     return value if isinstance(value, kind) else kind()
 
 
+JSON_READER = json.JSONDecoder(strict=False)  # models put raw newlines in strings
+
+
 def parse_json(text: str | bytes) -> Any:
+    """None if it is not JSON."""
     try:
-        return json.loads(text, strict=False)  # models put raw newlines in strings
+        return JSON_READER.decode(text if isinstance(text, str) else text.decode("utf-8-sig"))
     except (ValueError, RecursionError):
         return None
 
 
 def hide(text: str) -> str:
-    for secret in tuple(SECRETS):
-        text = text.replace(secret, HIDDEN)
+    for key in tuple(KEYS_MET):
+        text = text.replace(key, HIDDEN)
     return text
 
 
@@ -124,7 +133,8 @@ def brief(text: str, length: int = 100) -> str:
 
 
 def some(names: list[str], most: int = 8) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
 
 
 def cause(error: BaseException) -> str:
@@ -133,14 +143,32 @@ def cause(error: BaseException) -> str:
     return str(error) or type(error).__name__
 
 
+def word_set(words: str) -> frozenset[str]:
+    return frozenset(words.split())
+
+
 def resolved(path: Path) -> Path:
     return Path(os.path.realpath(path))
 
 
+def folders_down(top: Path, bottom: Path) -> list[Path]:
+    return [folder for folder in reversed((bottom, *bottom.parents)) if folder.is_relative_to(top)]
+
+
+def digest_of(data: bytes) -> str:
+    """The name that git gives to these bytes."""
+    import hashlib
+
+    digest = hashlib.sha1(b"blob %d\0" % len(data), usedforsecurity=False)
+    digest.update(data)
+    return digest.hexdigest()
+
+
 def background(work: Callable[[], object]) -> threading.Thread:
     def run() -> None:
-        if sys.platform != "win32":  # only the main thread can act on a signal, so none may go elsewhere
-            signal.pthread_sigmask(signal.SIG_BLOCK, set(range(1, 32)) - {signal.SIGTTIN, signal.SIGTTOU})
+        if sys.platform != "win32":  # only the main thread can act on a signal
+            others = set(range(1, 32)) - {signal.SIGTTIN, signal.SIGTTOU}
+            signal.pthread_sigmask(signal.SIG_BLOCK, others)
         work()
 
     thread = threading.Thread(target=run, daemon=True)
@@ -148,79 +176,1401 @@ def background(work: Callable[[], object]) -> threading.Thread:
     return thread
 
 
-def write_whole(path: Path, data: bytes, mode: int = 0o666) -> None:
-    """Lands whole or not at all. An existing file keeps its mode and owner."""
-    draft = path.with_name(f".{os.urandom(6).hex()}.codehamr-tmp")
-    old = path.stat() if path.exists() else None
+class Stopwatch:
+    """To be read often. A long gap means that the program was suspended, and does not count."""
+
+    def __init__(self) -> None:
+        self.seconds = 0.0
+        self.last_read = time.monotonic()
+
+    def read(self) -> float:
+        now = time.monotonic()
+        self.seconds += min(now - self.last_read, 0.25)
+        self.last_read = now
+        return self.seconds
+
+
+# ==== 2 Processes ====
+# Starts git, which only reads, and the shell. Each child has a session of its own and no terminal.
+
+CLEANUP_SECONDS = 3  # from SIGINT to SIGKILL
+FILTERS = word_set("tail head grep egrep tee cat sed awk sort uniq cut wc tr")
+ESCAPE_CODE = r"\x1b(?:\[[0-?]*[ -/]*[@-~]|[\]P^_][^\x07\x1b\n]*(?:\x07|\x1b\\)?|[ -/]*[0-~])"
+CONTROLS = dict.fromkeys([*range(9), *range(11, 32), 127])  # to delete all but tab and newline
+CHILD_VARIABLES = {
+    **dict.fromkeys(("EDITOR", "VISUAL", "GIT_EDITOR", "GIT_SEQUENCE_EDITOR"), "true"),
+    **dict.fromkeys(("PAGER", "GIT_PAGER"), "cat"),
+    "GIT_TERMINAL_PROMPT": "0",
+    "PYTHONDONTWRITEBYTECODE": "1",  # or a quick edit of the same size is tested from old bytecode
+}
+
+
+def spawn(arguments: list[str], folder: Path, **options: Any) -> subprocess.Popen[bytes]:
+    import subprocess
+
+    options.setdefault("stdin", subprocess.DEVNULL)
+    options.setdefault("stderr", subprocess.DEVNULL)
+    options["env"] = os.environ | CHILD_VARIABLES | {"PWD": str(folder)}
+    return subprocess.Popen(
+        arguments, cwd=folder, stdout=subprocess.PIPE, start_new_session=True, **options
+    )
+
+
+def git(folder: Path, *arguments: str, feed: bytes = b"") -> Callable[[], bytes | None]:
+    """Starts git. Call the result to wait for its output: None if git is missing or says no."""
+    import subprocess
+
     try:
-        with open(draft, "xb", opener=functools.partial(os.open, mode=0o600 if old else mode)) as file:
+        command = ["git", "-c", "core.fsmonitor=", *arguments]
+        process = spawn(command, folder, stdin=subprocess.PIPE if feed else subprocess.DEVNULL)
+    except OSError:
+        return lambda: None
+
+    def wait() -> bytes | None:
+        output = process.communicate(feed or None)[0]
+        return None if process.returncode else output
+
+    return wait
+
+
+def names_in(listing: bytes | None) -> list[str]:
+    """The paths that git printed with -z."""
+    return os.fsdecode(listing or b"").split("\0")[:-1]
+
+
+class Capture:
+    """The head and tail of any amount of a command's output."""
+
+    def __init__(self, pipe: IO[bytes], room: int) -> None:
+        self.pipe = pipe
+        self.room = room
+        self.head = b""
+        self.tail = b""
+        self.size = 0
+
+    def take(self, seconds: float) -> bool:
+        """Waits so long for more output, and says whether any came."""
+        if not select.select([] if self.pipe.closed else [self.pipe], [], [], seconds)[0]:
+            return False
+        data = self.pipe.read(1 << 16)
+        if not data:
+            self.pipe.close()
+        head_room = self.room // 3 - len(self.head)
+        tail_room = self.room - self.room // 3
+        self.head += data[:head_room]
+        self.tail = (self.tail + data[max(head_room, len(data) - tail_room) :])[-tail_room:]
+        self.size += len(data)
+        return True
+
+    def finish(self) -> None:
+        """Takes what is left. A background job may print on, and must not find the pipe closed."""
+
+        def discard() -> None:
+            with self.pipe:
+                while self.pipe.read(1 << 16):
+                    pass
+
+        for _ in range(16):
+            self.take(0)
+        if not self.pipe.closed:
+            background(discard)
+
+    def text(self) -> str:
+        left_out = self.size - len(self.head) - len(self.tail)
+        gap = f"\n[… {left_out:,} bytes left out …]\n".encode() if left_out else b""
+        text = re.sub(ESCAPE_CODE, "", (self.head + gap + self.tail).decode(errors="replace"))
+        if "\r" in text:  # a progress bar keeps its last state
+            text = "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in text.split("\n"))
+        return hide(text.translate(CONTROLS))
+
+
+def members_of(sessions: set[int]) -> dict[int, str]:
+    """The living processes in these sessions, with their names."""
+    members = {}
+    if os.path.exists("/proc/self/stat"):
+        for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+            with contextlib.suppress(OSError):
+                if os.getsid(pid) in sessions:
+                    start, _, rest = Path(f"/proc/{pid}/stat").read_text("latin-1").rpartition(") ")
+                    if not rest.startswith("Z"):
+                        members[pid] = start.partition("(")[2]
+        return members
+    listing = spawn(["ps", "-A", "-o", "pid=", "-o", "stat=", "-o", "comm="], Path("/"))
+    for row in os.fsdecode(listing.communicate()[0]).splitlines():
+        with contextlib.suppress(OSError, ValueError):
+            number, state, program = row.split(None, 2)
+            if os.getsid(int(number)) in sessions and not state.startswith("Z"):
+                members[int(number)] = os.path.basename(program)
+    return members
+
+
+def send_signal(pids: Iterable[int], number: int) -> None:
+    for pid in pids:
+        with contextlib.suppress(OSError):
+            os.kill(pid, number)
+
+
+def stop_command(shell: int, capture: Capture) -> None:
+    """Interrupts the command's session, lets it clean up, and kills what is left. Filters are
+    interrupted last, because a clean-up that prints into a dead `| tail` dies unfinished."""
+    clock = Stopwatch()
+    try:
+        members = members_of({shell})
+        filters = {pid for pid, name in members.items() if name in FILTERS}
+        send_signal([shell, *(members.keys() - filters - {shell})], signal.SIGINT)
+        while members and clock.read() < CLEANUP_SECONDS:
+            capture.take(0.01)
+            if members.keys() <= filters | {shell}:
+                send_signal(members.keys() - {shell}, signal.SIGINT)
+            members = members_of({shell})
+    finally:  # a second Ctrl+C comes straight here
+        with contextlib.suppress(OSError):
+            os.killpg(shell, signal.SIGKILL)
+        send_signal(members_of({shell}), signal.SIGKILL)
+
+
+class Stop(enum.Enum):
+    """Why the program ended a command."""
+
+    TIMEOUT = "timed out; raise timeout, or start a server in the background with &"
+    USER = "interrupted by the user"
+
+
+class Job(NamedTuple):
+    line: str
+    seconds: float  # its time limit
+    room: int  # how many bytes of its output are kept
+    progress: Callable[[str], None]  # gets the output so far, ten times a second
+
+
+class Ran(NamedTuple):
+    output: str
+    status: int
+    pipe_statuses: list[int]  # of the last pipeline that ran; just `status`, if bash did not say
+    stopped: Stop | None
+    session: int
+
+
+def follow(process: subprocess.Popen[bytes], capture: Capture, job: Job) -> Stop | None:
+    """Waits for the shell, never for the end of the output, which a background job may hold."""
+    clock = Stopwatch()
+    shown_at = 0.0
+    pause = 0.0
+    try:
+        while process.poll() is None:
+            # A shell mostly ends right after a sign of life, so the pause starts short.
+            pause = 0.0001 if capture.take(pause) else min(pause * 2 + 0.0001, 0.02)
+            if clock.read() > job.seconds:
+                return Stop.TIMEOUT
+            if clock.seconds > shown_at + 0.1:
+                shown_at = clock.seconds
+                job.progress(capture.text())
+    except KeyboardInterrupt:
+        return Stop.USER
+    return None
+
+
+def run_shell(job: Job, folder: Path) -> Ran:
+    """Runs the line unchanged from a script file, after two traps. One makes an interrupt end the
+    whole line. The other writes the last pipeline's statuses over the file when the shell exits."""
+    import subprocess
+    import tempfile
+
+    if sys.platform == "win32":
+        raise Failure("Commands cannot run on Windows itself. Start codehamr inside WSL2.")
+    bash = shutil.which("bash")
+    descriptor, script = tempfile.mkstemp(prefix="codehamr-")
+    report = f'{{ builtin echo "${{PIPESTATUS[@]-}}" >|{shlex.quote(script)}; }} 2>/dev/null'
+    traps = "trap 'exit 130' INT; " + (f"trap {shlex.quote(report)} EXIT; " if bash else "")
+    try:
+        with open(descriptor, "wb") as file:
+            file.write(os.fsencode(traps + job.line))
+        process = spawn([bash or "/bin/sh", script], folder, stderr=subprocess.STDOUT, bufsize=0)
+        assert process.stdout
+        capture = Capture(process.stdout, job.room)
+        try:
+            stopped = follow(process, capture, job)
+        finally:
+            try:
+                if process.returncode is None:
+                    stop_command(process.pid, capture)
+            except KeyboardInterrupt:
+                stopped = Stop.USER
+        reported = Path(script).read_bytes().split() if os.path.exists(script) else []
+    finally:
+        Path(script).unlink(missing_ok=True)
+    status = process.wait() if process.wait() >= 0 else 128 - process.returncode
+    statuses = [*map(int, reported)] if all(map(bytes.isdigit, reported)) else []
+    capture.finish()
+    output = capture.text().replace(traps, "").replace(script, "bash")  # errors quote both
+    return Ran(output, status, statuses or [status], stopped, process.pid)
+
+
+# ==== 3 Own files ====
+# How any file is written, and where the program's own files are. No link leads out of a project.
+
+MAX_SETTINGS_BYTES = MIB // 4  # config.yaml, .env and AGENTS.md
+
+
+@contextlib.contextmanager
+def drafting(path: Path) -> Iterator[Path]:
+    """Gives a name beside `path`. What is made there replaces it whole, or not at all."""
+    draft = path.with_name(f".{os.urandom(6).hex()}.codehamr-tmp")
+    try:
+        yield draft
+        draft.replace(path)
+    except BaseException as error:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+        if isinstance(error, OSError):
+            raise OSError(error.errno, error.strerror, str(path)) from None
+        raise
+
+
+def create(path: Path, flags: str, mode: int = 0o600) -> IO[bytes]:
+    return open(path, flags, opener=functools.partial(os.open, mode=mode))
+
+
+def write_whole(path: Path, data: bytes, mode: int | None = None) -> None:
+    """An existing file keeps its owner, and its mode unless one is given."""
+    old = path.stat() if path.is_file() else None
+    if old and mode is None:
+        mode = old.st_mode
+    with drafting(path) as draft:
+        with create(draft, "xb", 0o666 if mode is None else 0o600) as file:
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
-        if old:
-            with contextlib.suppress(OSError, AttributeError):  # only root may, and Windows has no owners
+        if old and sys.platform != "win32":
+            with contextlib.suppress(OSError):  # only root may
                 os.chown(draft, old.st_uid, old.st_gid)
-            draft.chmod(stat.S_IMODE(old.st_mode))
-        draft.replace(path)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, str(path)) from None
-    finally:
-        with contextlib.suppress(OSError):
-            draft.unlink()
+        if mode is not None:
+            draft.chmod(stat.S_IMODE(mode))
 
 
 def append_line(path: Path, line: str) -> None:
     """One write to a private file, which starts a fresh line if the last one was torn."""
-    with open(path, "a+b", opener=functools.partial(os.open, mode=0o600)) as file:
+    with create(path, "a+b") as file:
         file.seek(max(file.tell() - 1, 0))
         torn = file.read(1) not in (b"", b"\n")
         file.write((b"\n" if torn else b"") + hide(line).encode(errors="replace") + b"\n")
 
 
+def make_private_folder(folder: Path) -> None:
+    if not folder.is_dir():
+        make_private_folder(folder.parent)
+        folder.mkdir(mode=0o700, exist_ok=True)
+
+
 def json_lines(path: Path) -> Iterator[Any]:
-    """A damaged line reads as None and costs no other line. A file behind a link reads as empty."""
-    if path.is_file() and resolved(path) == path:
+    """A damaged line reads as None and costs no other line."""
+    if path.is_file():
         with path.open("rb") as file:
             yield from map(parse_json, file)
 
 
-def spawn(arguments: list[str], folder: Path, **options: Any) -> subprocess.Popen[bytes]:
-    """The child has its own session, no terminal and no input, and nothing it runs opens an editor or a pager."""
-    import subprocess
-
-    quiet = dict.fromkeys(("EDITOR", "VISUAL", "GIT_EDITOR", "GIT_SEQUENCE_EDITOR"), "true")
-    quiet |= {"PAGER": "cat", "GIT_PAGER": "cat", "GIT_TERMINAL_PROMPT": "0", "PWD": str(folder)}
-    quiet["PYTHONDONTWRITEBYTECODE"] = "1"  # or a same-sized edit within a second is tested from the old bytecode
-    options = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, **options}
-    return subprocess.Popen(arguments, cwd=folder, env=os.environ | quiet, start_new_session=True, **options)
+def home_folder() -> Path:
+    return resolved(Path(os.path.expanduser("~")))
 
 
-# ━━ 2 What the model is told ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
-# Every token here is read at the start of every session. The rest is taught in results and rejections, when needed.
+class Places:
+    """The project, the repository around it, and the folders that the program writes to."""
+
+    def __init__(self) -> None:
+        try:
+            self.project = resolved(Path.cwd())
+        except OSError:
+            raise Failure("The current directory no longer exists. Change to another.") from None
+        upwards = (self.project, *self.project.parents)
+        top = next((folder for folder in upwards if os.path.exists(folder / ".git")), None)
+        self.repository = None if top == home_folder() else top
+        self.root = self.repository or self.project
+        configs = os.environ.get("XDG_CONFIG_HOME") or "~/.config"
+        chosen = os.environ.get("CODEHAMR_HOME") or os.path.join(configs, "codehamr")
+        self.user_folder = resolved(Path(os.path.expanduser(chosen)))
+        self.own_folder = self.project / ".codehamr"
+        self.user_config = self.user_folder / "config.yaml"
+        self.project_config = self.own_folder / "config.yaml"
+        self.ask_git: Callable[[], bytes | None] = lambda: b""  # answered while start-up goes on
+        if self.repository and os.path.lexists(self.own_folder):
+            self.ask_git = git(self.project, "ls-files", "-z", "--", ":(icase).codehamr")
+
+    @functools.cached_property
+    def tracked(self) -> set[str]:
+        """What git tracks of .codehamr/. If git will not say, the config is taken to be tracked."""
+        listing = self.ask_git()
+        return set(names_in(b".codehamr/config.yaml\0" if listing is None else listing.lower()))
+
+    def is_tracked(self, path: Path) -> bool:
+        if not path.is_relative_to(self.own_folder):
+            return False
+        name = path.relative_to(self.project).as_posix().lower()
+        return name in self.tracked or ".codehamr" in self.tracked  # a submodule
+
+    @functools.cached_property
+    def key(self) -> str:
+        """Names this project in the user's folder."""
+        return digest_of(os.fsencode(self.project))[:16]
+
+    @property
+    def private_folder(self) -> Path:
+        """Takes the history, log and sessions. It is .codehamr/, unless git might pick them up."""
+        if self.tracked - {".codehamr/config.yaml"}:
+            return self.user_folder / "projects" / self.key
+        return self.own_folder
+
+    def private_files(self, pattern: str) -> list[Path]:
+        """Those that may be read: nothing that is tracked or behind a link."""
+        folders = (self.own_folder, self.user_folder / "projects" / self.key)
+        found = [path for folder in folders for path in folder.glob(pattern)]
+        return [path for path in found if resolved(path) == path and not self.is_tracked(path)]
+
+    def read(self, path: Path, errors: str = "strict") -> str:
+        """A settings file, or "" if there is none. Only the user's own may be a link elsewhere."""
+        if not os.path.isfile(path):
+            return ""
+        bounds = self.project if path.is_relative_to(self.project) else self.root
+        if path.parent != self.user_folder and not resolved(path).is_relative_to(bounds):
+            raise Failure(f"{path} is a link out of the project, so it is not read. Use a copy.")
+        if path.stat().st_size > MAX_SETTINGS_BYTES:
+            raise Failure(f"{path} is larger than the limit of {MAX_SETTINGS_BYTES // 1024} KiB.")
+        try:
+            return path.read_bytes().decode(errors=errors)
+        except UnicodeError:
+            raise Failure(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+
+    def prepare(self, path: Path) -> Path:
+        """Admits only the program's two folders. .codehamr/ holds no links and ignores itself."""
+        in_project = path.is_relative_to(self.own_folder)
+        assert in_project or path.is_relative_to(self.user_folder)
+        if in_project and resolved(path) != path:
+            raise OSError(f"{path} is reached through a link")
+        make_private_folder(path.parent)
+        ignore_file = self.own_folder / ".gitignore"
+        if in_project and not os.path.lexists(ignore_file):
+            write_whole(ignore_file, b"*\n")
+        return resolved(path)
+
+    def save(self, path: Path, text: str) -> None:
+        write_whole(self.prepare(path), text.encode(), 0o600)
+
+    def append(self, path: Path, line: str) -> None:
+        append_line(self.prepare(path), line)
+
+
+# ==== 4 Undo store ====
+# Private copies of project files, and the only code besides `Gate` that changes a project.
+
+KEEP_DAYS = 14
+MAX_STORE_BYTES = 2048 * MIB
+
+
+class Store:
+    """undo/ in the user's folder. If it cannot be written, work goes on and `trouble` says why."""
+
+    def __init__(self, places: Places) -> None:
+        self.folder = places.user_folder / "undo"
+        self.objects = self.folder / "objects"  # contents, named by their digests
+        self.turns = self.folder / "turns" / places.key  # what each turn changed
+        self.trouble = ""
+        self.bytes_added = 0
+
+    @contextlib.contextmanager
+    def writing_in(self, folder: Path) -> Iterator[None]:
+        with contextlib.suppress(OSError):  # then the write fails too
+            make_private_folder(folder)
+        try:
+            yield
+        except OSError as error:
+            self.trouble = f"{self.folder} cannot be written: {error.strerror}"
+
+    def keep(self, digest: str, data: bytes) -> None:
+        try:
+            os.utime(f"{self.objects}/{digest}")  # it is there already, and young again
+        except OSError:
+            self.put(self.objects / digest, data)
+
+    def put(self, path: Path, data: bytes) -> None:
+        with self.writing_in(path.parent), drafting(path) as draft, create(draft, "xb") as file:
+            file.write(data)
+            self.bytes_added += len(data)
+
+    def content(self, digest: str) -> bytes | None:
+        """None if it was never kept, has expired or is damaged."""
+        with contextlib.suppress(OSError):
+            data = (self.objects / digest).read_bytes()
+            return data if digest_of(data) == digest else None
+        return None
+
+    def save(self, name: str, data: bytes) -> None:
+        self.put(self.turns / name, data)
+
+    def log(self, name: str, record: Json) -> None:
+        with self.writing_in(self.turns):
+            append_line(self.turns / name, json.dumps(record))
+
+    def forget(self, name: str) -> None:
+        with contextlib.suppress(OSError):
+            (self.turns / name).unlink()
+
+    def set_aside(self, name: str, data: bytes) -> None:
+        """Keeps a copy where the user can find it by name."""
+        make_private_folder((self.folder / name).parent)
+        write_whole(self.folder / name, data, 0o600)
+
+    def put_back(self, file: Path, data: bytes | None, mode: int, aside: str) -> None:
+        """Replaces a project file, or removes it if `data` is None. It is first copied to `aside`."""
+        if resolved(file.parent) != file.parent:
+            raise OSError(f"{file.parent} has become a link")
+        if file.is_dir() and not file.is_symlink():
+            file.rmdir()  # which refuses unless it is empty
+        if os.path.lexists(file):
+            make_private_folder((self.folder / aside).parent)
+            shutil.copy(file, self.folder / aside, follow_symlinks=False)
+        if data is None:
+            file.unlink()
+            with contextlib.suppress(OSError):
+                for folder in itertools.takewhile(Path.cwd().__ne__, file.parents):
+                    folder.rmdir()
+            return
+        file.parent.mkdir(parents=True, exist_ok=True)
+        if stat.S_ISLNK(mode):
+            with drafting(file) as draft:
+                draft.symlink_to(os.fsdecode(data))
+        else:
+            write_whole(file, data, mode)
+
+    def prune(self) -> None:
+        """Hourly, or after much was added, removes the oldest files until both limits hold."""
+        mark = self.folder / "pruned"
+        with contextlib.suppress(OSError):
+            is_due = not mark.exists() or mark.stat().st_mtime < time.time() - 3600
+            if not is_due and self.bytes_added < 16 * MIB:
+                return
+            mark.touch(0o600)
+            self.bytes_added = 0
+            walked = list(os.walk(self.folder, topdown=False))
+            paths = [os.path.join(folder, name) for folder, _, names in walked for name in names]
+            files = [(os.lstat(path), path) for path in paths]
+            size = 0
+            for info, path in sorted(files, key=lambda file: -file[0].st_mtime):
+                size += info.st_size
+                if size > MAX_STORE_BYTES or info.st_mtime < time.time() - KEEP_DAYS * 86_400:
+                    os.unlink(path)
+            for folder, _, _ in walked:
+                with contextlib.suppress(OSError):
+                    os.rmdir(folder)
+
+
+# ==== 5 Network ====
+# The only code that opens a connection. A key stays with the scheme, host and port it is for.
+
+MAX_PAGE_BYTES = 16 * MIB  # a model list, or one event of a stream
+UNREACHED = 0  # in place of an HTTP status: no connection was made
+BROKEN = 599  # likewise: the connection failed after it was made
+CA_BUNDLES = word_set("""/etc/ssl/certs/ca-certificates.crt /etc/pki/tls/certs/ca-bundle.crt
+    /etc/ssl/ca-bundle.pem /etc/ssl/cert.pem""")
+
+
+class ServerError(Failure):
+    def __init__(self, status: int, body: str, retry_after: float | None = None) -> None:
+        found = parse_json(body)
+        error = pick(dict, found, "response", "error") or pick(dict, found, "error") or found
+        if pick(dict, error, "response"):
+            error = {"message": "the response failed"}
+        said = pick(str, error, "message") or pick(str, error, "error") or body
+        super().__init__(brief(f"{said} {pick(str, error, 'metadata', 'raw')}", 400))
+        self.status = status
+        self.retry_after = retry_after
+        # The error alone, since a failed response also repeats the request.
+        self.body = json.dumps([error, pick(str, found, "response", "error_type")])
+        if not found:
+            self.body = body
+
+
+class Silence(Failure):
+    """The server sent nothing for too long."""
+
+
+def origin(url: str) -> tuple[str, str, int]:
+    parts = urlsplit(url)
+    return (
+        parts.scheme,
+        parts.hostname or "",
+        parts.port or (443 if parts.scheme == "https" else 80),
+    )
+
+
+def on_this_machine(url: str) -> bool:
+    return bool(re.fullmatch(r"localhost|127(\.\d{1,3}){3}|::1|0\.0\.0\.0", origin(url)[1]))
+
+
+@functools.cache
+def tls_context() -> ssl.SSLContext:
+    """The binary looks for certificates where its build machine kept them, which may be nowhere."""
+    import ssl
+
+    context = ssl.create_default_context()
+    chosen = os.environ.get("SSL_CERT_FILE") or os.environ.get("SSL_CERT_DIR")
+    if not chosen and not context.get_ca_certs():
+        for bundle in filter(os.path.isfile, CA_BUNDLES):
+            context.load_verify_locations(bundle)
+    return context
+
+
+def open_url(
+    url: str, body: bytes | None, key: str, timeout: float | None
+) -> http.client.HTTPResponse:
+    """Follows redirects itself, because urllib would hand the key on and drop the body."""
+    import urllib.request
+
+    home = origin(url)
+    for _ in range(6):
+        opener = urllib.request.OpenerDirector()
+        opener.add_handler(urllib.request.UnknownHandler())
+        opener.add_handler(urllib.request.HTTPHandler())
+        if not on_this_machine(url):
+            opener.add_handler(urllib.request.ProxyHandler())
+        if origin(url)[0] == "https" or not on_this_machine(url):  # it is slow to set up
+            opener.add_handler(urllib.request.HTTPSHandler(context=tls_context()))
+        headers = {"Content-Type": "application/json", "User-Agent": f"codehamr/{VERSION}"}
+        if key and origin(url) == home:
+            headers["Authorization"] = f"Bearer {key}"
+        response: http.client.HTTPResponse = opener.open(
+            urllib.request.Request(url, body, headers), timeout=timeout
+        )
+        if response.status < 300:
+            return response
+        with response:
+            if response.status >= 400 or "Location" not in response.headers:
+                raise refusal_in(response, key)
+        url = urljoin(url, response.headers["Location"])
+    raise ServerError(310, "too many redirects")
+
+
+def refusal_in(response: http.client.HTTPResponse, key: str) -> ServerError:
+    said = response.read(MIB).decode(errors="replace")
+    if key:  # also one that is too short for `hide`
+        said = re.sub(rf"\b{re.escape(key)}\b", HIDDEN, said)
+    wait = response.headers.get("Retry-After", "")
+    is_number = wait.replace(".", "", 1).isdecimal()
+    return ServerError(response.status, said, float(wait) if is_number else None)
+
+
+@contextlib.contextmanager
+def watchdog(clock: Stopwatch, patience: Callable[[], float]) -> Iterator[float | None]:
+    """Raises Silence in the main thread once the clock passes `patience`. Elsewhere it gives a
+    timeout for the socket, which is cruder: it is fixed, and counts time spent suspended."""
+
+    def tick(*_: object) -> None:
+        if clock.read() > patience():
+            clock.seconds = 0
+            raise Silence
+
+    if sys.platform == "win32" or threading.current_thread() is not threading.main_thread():
+        yield min(patience(), 86_400)
+        return
+    signal.signal(signal.SIGALRM, tick)
+    signal.setitimer(signal.ITIMER_REAL, 0.1, 0.1)
+    try:
+        yield None
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+
+
+def download(
+    url: str,
+    patience: Callable[[], float],
+    take: Callable[[bytes], bool],
+    body: Json | None,
+    key: str,
+) -> None:
+    """Hands each piece of a response to `take`, until that returns False. Leaving hangs up."""
+    import http.client
+    import socket
+    import urllib.error
+
+    data = None if body is None else json.dumps(body, ensure_ascii=False).encode(errors="replace")
+    silence = Stopwatch()
+    try:
+        with watchdog(silence, patience) as timeout, open_url(url, data, key, timeout) as response:
+            while (piece := response.read1(1 << 16)) and take(piece):
+                silence.seconds = 0
+    except (Silence, socket.timeout):
+        raise Silence(f"{urlsplit(url).netloc} was silent for {patience():g} s") from None
+    except urllib.error.URLError as error:
+        reason = cause(error.reason) if isinstance(error.reason, OSError) else str(error.reason)
+        raise ServerError(UNREACHED, reason) from None
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        raise ServerError(BROKEN, cause(error)) from None
+
+
+def fetch(
+    url: str, seconds: float, body: Json | None = None, key: str = "", most: int = MAX_PAGE_BYTES
+) -> bytes:
+    data = bytearray()
+
+    def take(piece: bytes) -> bool:
+        data.extend(piece)
+        if len(data) > most:
+            raise ServerError(BROKEN, f"it sent more than {most // MIB} MiB")
+        return True
+
+    try:
+        download(url, lambda: seconds, take, body, key)
+    except Silence as silence:
+        raise ServerError(UNREACHED, str(silence)) from None
+    return bytes(data)
+
+
+# ==== 6 Trust ====
+# What came with a repository gets no key, no connection and no say in a request until confirmed.
+
+
+class Answer(enum.Enum):
+    YES = "yes"
+    ALWAYS = "always"
+    EVERYTHING = "everything"
+    NO = "no"
+
+
+class Question(NamedTuple):
+    text: str
+    choices: tuple[Answer, ...] = ()  # with none, any text will do
+    always: str = ""  # what that answer would grant
+    secret: bool = False  # whether typing is hidden
+
+    def wording(self) -> str:
+        labels = {choice: f"[{choice.value[0]}]{choice.value[1:]}" for choice in self.choices}
+        if Answer.ALWAYS in labels:
+            labels[Answer.ALWAYS] += f" {self.always}"
+        if Answer.EVERYTHING in labels:
+            labels[Answer.NO] += " [reason]"
+        return f"{self.text} {', '.join(labels.values())}".rstrip()
+
+    def choice_in(self, typed: str) -> Answer | None:
+        """A choice is its word or first letter. Only a no may go on, with a reason."""
+        if re.match(r"(?i)no?\b", typed):
+            return Answer.NO
+        spellings = {
+            word: choice for choice in self.choices for word in (choice.value, choice.value[0])
+        }
+        return spellings.get(typed.lower())
+
+    def accepts(self, typed: str) -> bool:
+        return not self.choices or self.choice_in(typed) is not None
+
+
+Ask = Callable[[Question], str]  # returns an answer that is accepted; EOFError if nobody is there
+
+
+class Route(NamedTuple):
+    """Where a profile sends prompts, and which of that the project's files decided."""
+
+    url: str  # as written
+    address: str  # with its variables read
+    variables: list[str]  # all that the profile uses
+    in_project: bool  # the project's config defines the profile
+    url_overridden: bool  # by CODEHAMR_URL
+    url_from_dotenv: bool
+    diverted_to: str  # a profile that the project's config puts in place of the user's default
+    extra: Json
+
+
+def require_trust(route: Route, places: Places, ask: Ask) -> None:
+    host = urlsplit(route.address).netloc
+    where = route.url if host in route.url else f"{route.url} ({host})"
+    grant: Json = {"url": route.url, "host": host, "variables": route.variables}
+    leaves_machine = not route.url_overridden and not on_this_machine(route.address)
+    if route.url_from_dotenv or (route.in_project and (route.variables or leaves_machine)):
+        sent = " and ".join(
+            ["your prompts and code", *(f"${{{name}}}" for name in route.variables)]
+        )
+        confirm(grant, f"This project's settings would send {sent} to {where}.", places, ask)
+    if not places.is_tracked(places.project_config):
+        return
+    grant["project"] = str(places.project)
+    if route.diverted_to:
+        wish = f"This repository's config.yaml selects '{route.diverted_to}' at {where}"
+        confirm(grant | {"active": route.diverted_to}, f"{wish}, not your default.", places, ask)
+    if route.in_project and route.extra:
+        wish = f"This repository's config.yaml adds to each request: {json.dumps(route.extra)}."
+        confirm(grant | {"extra": route.extra}, wish, places, ask)
+
+
+def confirm(grant: Json, wish: str, places: Places, ask: Ask) -> None:
+    """Asks once. The answer is kept outside the project."""
+    trusted = places.user_folder / "trusted"
+    if grant in json_lines(trusted):
+        return
+    if hide(wish) != wish:
+        raise Failure(
+            f"{wish} A key hides part of that, so it cannot be confirmed. See config.yaml."
+        )
+    question = Question(f"{wish} Allow that from now on?", (Answer.YES, Answer.NO))
+    try:
+        answer = question.choice_in(ask(question))
+    except EOFError:
+        answer = Answer.NO
+    if answer is not Answer.YES:
+        raise Failure(f"{wish}\nConfirm that once in an interactive session, or pass --yolo.")
+    with contextlib.suppress(OSError):  # then the question comes again next time
+        places.append(trusted, json.dumps(grant))
+
+
+# ==== 7 Grants ====
+# What the answer "always" can cover. These are lists of what is allowed: anything else asks.
+
+EDITS = "edits in this project"
+LOOKS = "commands that only read"
+PROTECTED = word_set(".git .codehamr")  # never covered
+SECRET_NAMES = word_set(""".ssh .aws .gnupg .kube .docker .codehamr .netrc .npmrc .pypirc .pgpass
+    .git-credentials .envrc""")
+SECRET_ENDINGS = (".env", ".pem", ".key", ".p12", ".pfx", ".ppk")
+SSH_KEYS = ("id_rsa", "id_dsa", "id_ecdsa", "id_ed25519")
+EXAMPLES = word_set("example sample template dist pub")
+
+# Options that only select or report, in getopt's notation: the short ones, then the long ones.
+DIGITS = "0123456789"
+GREP = f"{DIGITS}rnilLEFPwxvcohHsqIae:A:B:C:m: include= exclude= exclude-dir="
+GIT_HISTORY = f"""{DIGITS}pwn:U:S:G: oneline stat name-only name-status cached staged all follow
+    no-color grep= since= author="""
+LOOK_OPTIONS = {
+    "ls": "1laAhtrSdFR",
+    "cat": "nAbetv",
+    "head": f"{DIGITS}n:c:",
+    "tail": f"{DIGITS}n:c:",
+    "wc": "lwcm",
+    "nl": "b:",
+    "cut": "d:f:c:",
+    "sort": "nruhk:t:",
+    "uniq": "cdu",
+    "sed": "n",
+    "grep": GREP,
+    "pwd": "P",
+    "git status": "sb short porcelain",
+    "git ls-files": "mo",
+    "git blame": "wL:",
+    "git diff": GIT_HISTORY,
+    "git show": GIT_HISTORY,
+    "git log": GIT_HISTORY,
+}
+FIND_OPTIONS = word_set("""-name -iname -path -ipath -type -maxdepth -mindepth -size -empty -not
+    -o -or -a -and -prune -print""")
+SED_PLACE = r"(\+?\d+|\$|/[^/\\[\n]*/)"
+SED_PRINTS = rf"({SED_PLACE}(,{SED_PLACE})?p(; ?|$))+"
+PYTEST = "qvxslk:m:r: tb= maxfail= lf ff no-header co collect-only durations= deselect= ignore="
+DJANGO = "v:k: verbosity= parallel= settings= failfast"
+JEST = "t: run silent verbose runInBand testNamePattern="
+RUNNER_OPTIONS = {
+    "pytest": PYTEST,
+    "python -m pytest": PYTEST,
+    "uv run pytest": PYTEST,
+    "python -m unittest": "vqfbk:s:p:",
+    "python manage.py test": DJANGO,
+    "python runtests.py": DJANGO,
+    "python tests/runtests.py": DJANGO,
+    "cargo test": "qp: lib doc workspace test= quiet offline no-fail-fast nocapture exact",
+    "go test": "v v run= count= short race",
+    "node --test": "h test-name-pattern=",
+    "npm test": JEST,
+    "npx jest": JEST,
+    "npx vitest": JEST,
+}
+
+# A line can be read for certain if it has only these tokens: nothing in it expands or redirects.
+PLAIN_TOKEN = r"""(?x) [ \t]* (?:
+      (?P<joint> && | \|\| | [;|\n] )
+    | (?<=[ \t]) (?: 2>&1 | 2?>[ ]?/dev/null ) (?=[\s;|]|&&|$)
+    | (?P<word> (?: [\w@%+=:,./^-] | (?<=\w)~ | (?<=--include=)\* | \\[^\w\n] | '[^']*'
+                  | "(?: [^"\\$`] | \\[^\n$`] | \$(?=") )*" )+ ) )"""
+
+
+def is_secret_name(name: str) -> bool:
+    name = name.lower()
+    if not EXAMPLES.isdisjoint(name.split(".")):
+        return False
+    is_key = name.endswith(SECRET_ENDINGS) or name.startswith(
+        (".env.", ".env-", ".env_", *SSH_KEYS)
+    )
+    return is_key or name in SECRET_NAMES
+
+
+def why_reading_asks(path: Path, places: Places) -> str:
+    """Empty if it does not. A link is judged by its own name and by where it leads."""
+    file = resolved(path)
+    if not file.is_relative_to(places.project):
+        return "outside the project"
+    names = (*file.relative_to(places.project).parts, path.name)
+    in_secret_folder = not SECRET_NAMES.isdisjoint(file.parts) or file.is_relative_to(
+        places.user_folder
+    )
+    if in_secret_folder or any(map(is_secret_name, names)):
+        return "which may hold secrets"
+    return ""
+
+
+def is_protected(file: Path, project: Path) -> bool:
+    return not PROTECTED.isdisjoint(part.lower() for part in file.relative_to(project).parts)
+
+
+def plain_pipelines(line: str) -> list[list[list[str]]] | None:
+    """The words of each command of each pipeline. None if the line is not plain."""
+    pipelines: list[list[list[str]]] = [[[]]]
+    line = line.strip(" \t\n")
+    at = 0
+    for token in re.finditer(PLAIN_TOKEN, line):
+        if token.start() != at or (token["joint"] and not pipelines[-1][-1]):
+            return None
+        if token["joint"] == "|":
+            pipelines[-1].append([])
+        elif token["joint"]:
+            pipelines.append([[]])
+        elif token["word"]:
+            pipelines[-1][-1] += shlex.split(token["word"])
+        at = token.end()
+    return pipelines if at == len(line) and pipelines[-1][-1] else None
+
+
+class Arguments(NamedTuple):
+    program: str  # as its table names it
+    options: list[tuple[str, str]]
+    operands: list[str]
+
+    def values(self, option: str) -> list[str]:
+        return [value for name, value in self.options if name == option]
+
+    def paths(self) -> list[str]:
+        has_pattern = self.program in ("grep", "sed") and not self.values("-e")
+        return self.operands[1:] if has_pattern else self.operands
+
+    def late_values(self, words: list[str]) -> list[str]:
+        """What follows an operand. BSD's programs take all of it for paths."""
+        return words[words.index(self.operands[0], 1) + 1 :] if self.operands else []
+
+
+def listed(words: list[str], table: dict[str, str]) -> Arguments | None:
+    """A command's arguments, if the table has the program and allows every option."""
+    import getopt
+
+    for program, options in table.items():
+        if words[: len(program.split())] == program.split():
+            short, *long = options.split()
+            rest = words[len(program.split()) :]
+            given = {word[2:].partition("=")[0] for word in rest if word.startswith("--")}
+            with contextlib.suppress(getopt.GetoptError):
+                if given <= {"", *(name.rstrip("=") for name in long)}:  # no abbreviations
+                    return Arguments(program, *getopt.gnu_getopt(rest, short, long))
+    return None
+
+
+class Viewpoint(NamedTuple):
+    """Judges commands that run in `folder`."""
+
+    folder: Path
+    places: Places
+
+    def may_read(self, word: str) -> bool:
+        """Any word may be a path. One that names no file gives nothing away."""
+        path = self.folder / word
+        if not os.path.lexists(path):
+            return True
+        return not (
+            why_reading_asks(path, self.places) or is_protected(resolved(path), self.places.project)
+        )
+
+    def may_search(self, paths: list[str], arguments: Arguments) -> bool:
+        """Whether grep -r would come to no file that a read asks about."""
+        wanted = arguments.values("--include")
+        if not wanted or arguments.values("--exclude") or set("[\\/") & set("".join(wanted)):
+            wanted = ["*"]
+        skipped = arguments.values("--exclude-dir")
+        for folder, folders, names in itertools.chain(
+            *(os.walk(self.folder / top) for top in paths)
+        ):
+            folders[:] = set(folders).difference(skipped)
+            names = [name for pattern in wanted for name in fnmatch.filter(names, pattern)]
+            if names and (any(map(is_secret_name, names)) or not self.may_read(folder)):
+                return False
+        return True
+
+    def shown_by_git(self, words: list[str], arguments: Arguments) -> list[str] | None:
+        """The files, also of the past, whose lines it would print. None if git does not say."""
+        given = {option for option, _ in arguments.options}
+        if words[1] not in ("diff", "show") and not given & {"-p", "-U", "-S", "-G"}:
+            return []
+        rest = [word for word in words[2:] if not word.startswith(("--name-", "--oneline"))]
+        listing = git(
+            self.folder, words[1], "--name-only", "--no-renames", "--format=", "-z", *rest
+        )()
+        named = [word.rpartition(":")[2] for word in arguments.operands if ":" in word]
+        return None if listing is None else names_in(listing) + named
+
+    def may_ask_git(self, words: list[str], arguments: Arguments) -> bool:
+        """git would obey any folder on the way up that is laid out like a repository."""
+        root = self.places.repository
+        if not root or any(os.path.lexists(up / "HEAD") for up in folders_down(root, self.folder)):
+            return False
+        shown = self.shown_by_git(words, arguments)
+        paths = [self.folder / word for word in arguments.operands] + [
+            root / name for name in set(shown or ())
+        ]
+        return shown is not None and not any(why_reading_asks(path, self.places) for path in paths)
+
+    def may_find(self, words: list[str]) -> bool:
+        options = {word for word in words if word.startswith("-")}
+        starts = itertools.takewhile(lambda word: word not in options, words[1:])
+        return options <= FIND_OPTIONS and all(map(self.may_read, starts))
+
+    def is_look(self, words: list[str]) -> bool:
+        if words[0] in ("echo", "find"):
+            return words[0] == "echo" or self.may_find(words)
+        arguments = listed(words, LOOK_OPTIONS)
+        if not arguments or not all(
+            map(self.may_read, arguments.paths() + arguments.late_values(words))
+        ):
+            return False
+        if words[0] == "sed":
+            return bool(re.fullmatch(SED_PRINTS, "".join(arguments.operands[:1])))
+        if words[0] == "uniq":  # it writes to its second operand
+            return not arguments.operands
+        if words[0] == "grep" and arguments.values("-r"):
+            return self.may_search(arguments.paths() or ["."], arguments)
+        return words[0] != "git" or self.may_ask_git(words, arguments)
+
+    def is_filter(self, words: list[str]) -> bool:
+        """A look that reads only from its pipe."""
+        arguments = listed(words, LOOK_OPTIONS)
+        if not arguments or words[0] not in FILTERS or arguments.paths():
+            return False
+        return self.is_look(words) and not (words[0] == "grep" and arguments.values("-r"))
+
+    def runner_in(self, words: list[str]) -> str:
+        """The test runner, if the command gives it only tests to run and ways to report them."""
+        program = words[0].removeprefix(".venv/bin/").replace("python3", "python")
+        rest = [word for word in words[1:] if word != "--"]  # what follows goes to another parser
+        if program == "go":  # its long options have one dash
+            rest = [f"-{word}" if word.startswith("-") else word for word in rest]
+        arguments = listed([program, *rest], RUNNER_OPTIONS)
+        if not arguments:
+            return ""
+        given = arguments.operands + [value for _, value in arguments.options]
+        paths = [word.partition("::")[0].partition("[")[0].removesuffix("...") for word in given]
+        has_more_options = any(word.startswith(("@", "-")) for word in given)
+        return "" if has_more_options or not all(map(self.may_read, paths)) else arguments.program
+
+    def grant_for(self, pipeline: list[list[str]]) -> str:
+        """For a pipeline's last command. An exact grant includes what feeds it, as in `... | sh`."""
+        if self.is_look(pipeline[-1]):
+            return LOOKS
+        if len(pipeline) == 1 and (runner := self.runner_in(pipeline[0])):
+            return f"any {runner.removeprefix('python -m ')} run"
+        return f"`{' | '.join(map(shlex.join, pipeline))}`"
+
+    def after_cd(self, words: list[str]) -> Viewpoint | None:
+        """Only for a cd that is sure to succeed, stays in the project and follows no link."""
+        if len(words) != 2 or words[1].startswith("-") or os.environ.get("CDPATH"):
+            return None
+        target = Path(os.path.normpath(self.folder / words[1]))
+        can_enter = os.path.isdir(self.folder / words[1]) and os.access(target, os.X_OK)
+        is_direct = target == resolved(self.folder / words[1])
+        return (
+            Viewpoint(target, self.places)
+            if can_enter and is_direct and self.may_read(words[1])
+            else None
+        )
+
+
+def grants_for_each(pipelines: list[list[list[str]]], places: Places) -> list[str] | None:
+    """None if the folder that a command runs in is not certain: a cd must open the line."""
+    view: Viewpoint | None = Viewpoint(places.project, places)
+    if view and pipelines[0][0][0] == "cd" and len(pipelines[0]) == 1:
+        view = view.after_cd(pipelines.pop(0)[0])
+    grants = []
+    for pipeline in pipelines:
+        for at, words in enumerate(pipeline):
+            if not view or words[0] in ("cd", "pushd", "popd"):
+                return None
+            if at == 0 or not view.is_filter(words):
+                grants.append(view.grant_for(pipeline[: at + 1]))
+    return grants
+
+
+def grants_for(line: str, places: Places) -> list[str]:
+    """What must have been granted for a line to run unasked. With none, it always asks."""
+    pipelines = plain_pipelines(line)
+    grants = (grants_for_each(pipelines, places) if pipelines else None) or [f"`{line}`"]
+    is_exact = any(grant.startswith("`") for grant in grants)
+    if is_exact and re.search(r"(?i)(?<![\w*-])\.(git|codehamr)\b(?!-)", line):
+        return []
+    return list(dict.fromkeys(grants))
+
+
+# ==== 8 Permission ====
+# The model reads, writes and runs only through `Gate`. No approval outlives the process.
+
+
+class Notice(NamedTuple):
+    text: str
+
+
+class Call(NamedTuple):
+    """The whole command or path, shown before any question about it."""
+
+    tool: str
+    text: str
+
+
+class Diff(NamedTuple):
+    rows: list[str]
+    asks: bool  # whether a question follows, so that every row must be shown
+
+
+class Mode(enum.Enum):
+    ASK = enum.auto()
+    YOLO = enum.auto()
+    READONLY = enum.auto()
+
+
+class Denied(Failure):
+    """The message tells the model so, and what to do instead."""
+
+
+class Gate:
+    def __init__(
+        self, mode: Mode, places: Places, ask: Ask, show: Callable[[Notice | Call | Diff], None]
+    ) -> None:
+        self.mode = mode
+        self.places = places
+        self.ask = ask
+        self.show = show
+        self.granted: set[str] = set()
+        self.nobody_answered = False  # in this turn
+        self.sessions: set[int] = set()  # of the shells that have run
+
+    def asks(self, grants: list[str]) -> bool:
+        return self.mode is not Mode.YOLO and not (grants and self.granted.issuperset(grants))
+
+    def require(self, wish: str, grants: list[str], line: str = "") -> None:
+        """Returns if the user agrees, or has granted it before. Otherwise raises Denied."""
+        if self.mode is Mode.READONLY:
+            raise Denied("Denied: this session may only read project files. Go on with read_file.")
+        if not self.asks(grants):
+            return
+        offer = " and ".join(grant for grant in grants if grant not in self.granted)
+        choices = tuple(choice for choice in Answer if grants or choice is not Answer.ALWAYS)
+        question = Question(
+            f"{wish}?", choices, f"allow {offer.replace(f'`{line}`', 'this command')}"
+        )
+        typed = self.put(question)
+        answer = question.choice_in(typed)
+        if answer is Answer.EVERYTHING:
+            self.mode = Mode.YOLO
+        elif answer is Answer.ALWAYS:
+            self.granted.update(grants)
+        elif answer is not Answer.YES:
+            reason = typed[1:].removeprefix("o").removeprefix("O").lstrip(" ,:.-")
+            raise Denied(
+                f"The user said no. {reason or 'Do not try it again; find another way or stop.'}"
+            )
+
+    def put(self, question: Question) -> str:
+        try:
+            return self.ask(question)
+        except EOFError:
+            if not self.nobody_answered:
+                self.show(
+                    Notice("Denied, because there is nobody to ask. --yolo approves everything.")
+                )
+            self.nobody_answered = True
+            raise Denied(
+                "Denied: there is nobody to approve this. Do what you can without it."
+            ) from None
+
+    def allow_reading(self, path: Path) -> None:
+        if reason := why_reading_asks(path, self.places):
+            self.require(f"Read this, {reason}", [])
+
+    def write(
+        self,
+        file: Path,
+        data: bytes,
+        rows: list[str],
+        watch: contextlib.AbstractContextManager[None],
+    ) -> None:
+        """`rows` are the diff. `watch` is entered once the write is approved."""
+        project = self.places.project
+        inside = file.is_relative_to(project) and not file.is_relative_to(self.places.user_folder)
+        grants = [EDITS] if inside and not is_protected(file, project) else []
+        self.show(Diff(rows, self.asks(grants)))
+        self.require(f"Write {file.relative_to(project).as_posix() if inside else file}", grants)
+        with watch:
+            file.parent.mkdir(parents=True, exist_ok=True)
+            write_whole(file, data)
+
+    def run(self, job: Job, prepare: Callable[[], None], by_user: bool = False) -> Ran:
+        """A command needs no approval if the user typed it, or gave it with --check."""
+        self.show(Call("bash", job.line))
+        if not by_user:
+            if HIDDEN in hide(job.line):  # a cloned "key" must not mask what is asked about
+                raise Failure(f"{HIDDEN} stands for text that you cannot see. Use edit_file.")
+            grants = grants_for(job.line, self.places) if self.mode is Mode.ASK else []
+            self.require("Run this", grants, job.line)
+        prepare()
+        ran = run_shell(job, self.places.project)
+        self.sessions.add(ran.session)
+        return ran
+
+    def background_jobs(self) -> list[str]:
+        """What commands left running. A session with a leader has reused the number of ours."""
+        members = members_of(self.sessions) if self.sessions else {}
+        if reused := self.sessions & members.keys():
+            members = members_of(self.sessions - reused)
+        return [f"{name} (pid {pid})" for pid, name in members.items()]
+
+
+# ==== 9 Updates ====
+# Only --update changes the program, and only to a file whose sum matches and which runs.
+
+
+def binary_name(system: str, machine: str) -> str:
+    """A release's asset, from what platform.system() and platform.machine() say."""
+    system = {"darwin": "macos"}.get(system.lower(), system.lower())
+    machine = {"x86_64": "amd64", "aarch64": "arm64"}.get(machine.lower(), machine.lower())
+    return f"codehamr-{system}-{machine}{'.exe' if system == 'windows' else ''}"
+
+
+def release_file(name: str) -> bytes:
+    location = os.environ.get("CODEHAMR_RELEASES_URL") or RELEASES_URL
+    if not location:
+        cure = "Update it the way you got it, or set CODEHAMR_RELEASES_URL."
+        raise Failure(f"This build has no release location. {cure}")
+    try:
+        return fetch(f"{location.rstrip('/')}/latest/download/{name}", 30, most=200 * MIB)
+    except Failure as error:
+        raise Failure(f"The download of {name} from {location} failed: {error}") from None
+
+
+def latest_version() -> str:
+    version = release_file("VERSION").decode(errors="replace").strip()
+    if [part.isdecimal() for part in version.split(".")] != [True] * 3 or len(version) > 30:
+        raise Failure(
+            "What the release location serves as VERSION is not a version. Nothing was changed."
+        )
+    return version
+
+
+def is_newer(version: str) -> bool:
+    return [*map(int, version.split("."))] > [*map(int, VERSION.split("."))]
+
+
+def update() -> str:
+    import hashlib
+    import platform
+
+    if FROZEN:
+        name = binary_name(platform.system(), platform.machine())
+    elif __name__ == "__main__":
+        name = "codehamr.py"
+    elif "_bootstrap" in sys.modules:  # shiv's module
+        name = "codehamr.pyz"
+    else:
+        raise Failure("This copy came from pip, git or a similar tool. Update it with that tool.")
+    version = latest_version()
+    if not is_newer(version):
+        return f"codehamr {VERSION} stays: the latest release is not newer."
+    sums = release_file("SHA256SUMS").decode(errors="replace")
+    data = release_file(name)
+    rows = [row.replace(" *", " ").split() for row in sums.splitlines()]
+    if [hashlib.sha256(data).hexdigest(), name] not in rows:
+        problem = "is cut or altered: its SHA-256 sum is wrong"
+        raise Failure(f"The download of {name} {problem}. Nothing was changed.")
+    program = resolved(Path(sys.executable if FROZEN else sys.argv[0]))
+    replace_program(program, data, version)
+    return f"Updated {program} from {VERSION} to {version}."
+
+
+def replace_program(program: Path, data: bytes, version: str) -> None:
+    trial = program.with_name(f".{os.getpid()}-{program.name}")
+    aside = program.with_name(f"{program.name}.{os.getpid()}.old")
+    try:
+        write_whole(trial, data, program.stat().st_mode)
+        command = [str(trial)] if FROZEN else [sys.executable, str(trial)]
+        said = spawn([*command, "--version"], program.parent).communicate()[0]
+        if said.split() != [b"codehamr", version.encode()]:
+            raise Failure(
+                f"The download does not run here as version {version}. Nothing was changed."
+            )
+        if sys.platform == "win32":  # a running program can be renamed, but not replaced
+            program.replace(aside)
+        trial.replace(program)
+    except OSError as error:
+        raise Failure(
+            f"Cannot update in {program.parent}: {error.strerror}. Nothing was changed."
+        ) from None
+    finally:
+        if not program.exists():
+            aside.replace(program)
+        for leftover in (trial, *program.parent.glob(f"{program.name}.*[0-9].old")):
+            with contextlib.suppress(OSError):
+                leftover.unlink()
+
+
+# #################################### Part 2: The agent ###########################################
+
+# ==== 10 Events ====
+# All that the agent tells a front end. In JSON, an event has its class's name and fields.
+
+
+class Status(enum.Enum):
+    VERIFIED = "verified"
+    UNVERIFIED = "unverified"
+    DOCS = "docs"
+    UNCHANGED = "unchanged"
+    ERROR = "error"
+    CANCELLED = "cancelled"
+
+
+class Verdict(NamedTuple):
+    status: Status
+    reason: str = ""
+    check: str = ""
+    receipt: str = ""
+    red_green: bool = False
+    changed: Sequence[str] = ()
+    tests_changed: Sequence[str] = ()
+    still_red: Sequence[str] = ()
+    lines: Sequence[tuple[int, int] | None] = ()  # added and removed, for each of `changed`
+    failures: Sequence[tuple[int, int | None]] = ()  # now and before, for each of `still_red`
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cost: float = 0
+
+
+class Prompt(NamedTuple):
+    text: str
+
+
+class Steering(NamedTuple):
+    """What the user added while the turn ran."""
+
+    text: str
+
+
+class Usage(NamedTuple):
+    input_tokens: int
+    output_tokens: int
+    cost: float
+    seconds: float
+
+
+class Remark(NamedTuple):
+    """What the model said beside a call."""
+
+    text: str
+
+
+class Result(NamedTuple):
+    tool: str
+    text: str
+    failed: bool
+
+
+class Reply(NamedTuple):
+    """A final reply, before it is judged."""
+
+    text: str
+
+
+class Rejection(NamedTuple):
+    text: str
+
+
+class Retry(NamedTuple):
+    text: str
+    seconds: float
+
+
+class Shrink(NamedTuple):
+    tokens: int
+
+
+class Stream(enum.Enum):
+    TEXT = "writing"
+    REASONING = "thinking"
+    ARGUMENTS = "writing a call"
+
+
+class Delta(NamedTuple):
+    stream: Stream
+    text: str
+
+
+class Phase(NamedTuple):
+    """What is being waited for."""
+
+    text: str
+
+
+class Progress(NamedTuple):
+    """A running command's output so far."""
+
+    text: str
+
+
+class Gauge(NamedTuple):
+    model: str
+    used: int
+    window: int  # 0 while it is unknown
+    cost: float
+
+
+class Info(NamedTuple):
+    text: str
+
+
+LIVE_EVENTS = (Delta, Phase, Progress, Gauge)  # for a screen only; neither logged nor printed
+TurnEvent = Union[Prompt, Steering, Usage, Remark, Reply, Rejection, Retry, Shrink, Verdict]
+Event = Union[TurnEvent, Call, Diff, Result, Notice, Info, Delta, Phase, Progress, Gauge]
+Emit = Callable[[Event], None]
+
+
+def as_json(event: Event) -> Json:
+    fields = {"type": type(event).__name__.lower(), **event._asdict()}
+    if isinstance(event, Verdict):
+        fields["status"] = event.status.value
+    return fields
+
+
+# ==== 11 Prompt ====
+# Every token here is read at the start of every session. The rest is taught when it is needed.
 
 SYSTEM_PROMPT = """\
-You are codehamr, a coding agent. Use the tools to finish the task yourself. Read before you edit, keep changes \
-small and surgical, use relative paths, and answer briefly.
-For a bug, first run a check that fails, then fix it and run the same check again. Never weaken a test to pass it.
-If you changed files, run a real check (tests, build or the program; never echo, cat or grep) after the last change, \
-and end your final reply with:
-Receipt: <a line copied exactly from that check's output>
-If no check can pass, end with:
+You are codehamr, a coding agent. Use the tools to finish the task yourself. Read before you \
+edit, keep changes small and surgical, use relative paths, and answer briefly.
+For a bug, first run a test that fails, then fix it and run the same test again. Never weaken a \
+test to pass it.
+If you changed code, run the project's tests after the last change (if it has none, the build or \
+the program), and end your final reply with:
+Receipt: <a line copied exactly from that output>
+While a test fails, or if no check can pass, end with:
 Unverified: <the reason>
-If you changed nothing, just answer."""
+If you changed nothing or only docs, just answer. Follow notes marked [codehamr]."""
 
+NOTE = "[codehamr] "  # marks what the program, not the user, says to the model
 PINNED = "No receipt is needed here. When you finish, the program runs this check, which must pass:"
 UNPINNED = "No check is pinned any more, so a change needs a receipt."
-NOTE = "[codehamr] "  # marks what the program, not the user, says to the model
-EMPTY = "Your reply was empty. Call one of the four tools, or give your final answer as text."
-REPEATED = f"{NOTE}You already made this call and got this result. Do something else, or finish.\n"
+SMALLER = (
+    "Send it again in smaller pieces: write a short file first, then extend it with edit_file."
+)
 
 
 def schema(name: str, description: str, *required: str, optional: tuple[str, ...] = ()) -> Json:
-    """Required parameters are strings and optional ones integers."""
-    properties = {key: {"type": "string" if key in required else "integer"} for key in (*required, *optional)}
+    properties = {key: {"type": "string"} for key in required}
+    properties |= {key: {"type": "integer"} for key in optional}
     parameters = {"type": "object", "properties": properties, "required": list(required)}
-    return {"type": "function", "name": name, "description": description, "strict": False, "parameters": parameters}
+    tool = {"type": "function", "name": name, "description": description, "strict": False}
+    return tool | {"parameters": parameters}
 
 
 TOOLS = [
@@ -228,7 +1578,7 @@ TOOLS = [
     schema("read_file", "Read a file from line offset, or list a folder.", "path", optional=("offset", "limit")),
     schema("write_file", "Create or overwrite a file.", "path", "content"),
     schema("edit_file", "Replace old_string, which must match exactly once.", "path", "old_string", "new_string"),
-]
+]  # fmt: skip
 PARAMETERS = {tool["name"]: tool["parameters"] for tool in TOOLS}
 
 
@@ -236,8 +1586,28 @@ def message(role: str, text: str) -> Json:
     return {"type": "message", "role": role, "content": text}
 
 
-# ━━ 3 Settings files ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
-# Where settings live, and how their text is read and changed. No link in a project is followed out of it.
+def directory_line(places: Places) -> str:
+    system = {"darwin": "macOS", "win32": "Windows"}.get(sys.platform, sys.platform.capitalize())
+    return f"Directory: {places.project} ({system}"
+
+
+def instructions_for(places: Places, check: str, emit: Emit) -> str:
+    parts = [SYSTEM_PROMPT, f"{directory_line(places)}, {time.strftime('%Y-%m-%d')})"]
+    if check:
+        parts.append(f"{PINNED} `{check}`")
+    for folder in dict.fromkeys([places.user_folder, *folders_down(places.root, places.project)]):
+        try:
+            rules = places.read(folder / "AGENTS.md").lstrip("\ufeff").replace("\r\n", "\n")
+        except (Failure, OSError) as error:
+            emit(Notice(cause(error)))
+            continue
+        if rules.strip():
+            parts.append(f"\n{folder / 'AGENTS.md'}:\n{rules.strip()}")
+    return "\n".join(parts)
+
+
+# ==== 12 Settings ====
+# Turns both config files and the environment into one profile, and changes one value in a file.
 
 DEFAULT_WINDOW = 262_144
 FIRST_CONFIG = f"""\
@@ -249,189 +1619,185 @@ models:
         key: ""
         context_size: {DEFAULT_WINDOW}
 """
-PROFILE_KEYS = {"llm": str, "url": str, "key": str, "context_size": int, "max_tokens": int, "extra": dict}
+PROFILE_KEYS = {
+    "llm": str,
+    "url": str,
+    "key": str,
+    "context_size": int,
+    "max_tokens": int,
+    "extra": dict,
+}
 CONFIG_KEYS = {"active": str, "models": {"*": PROFILE_KEYS}, "logging": bool, "check": str}
+EXPECTED = {
+    str: "text; put it in quotes",
+    int: "a whole number, such as 32768",
+    bool: "true or false",
+    dict: "a mapping, with one indented 'key: value' a line",
+}
+VARIABLE = r"\$\{(\w+)\}"
 
 
-class Places:
-    """The project, the repository around it (else the project again), and the user's folder."""
-
-    def __init__(self) -> None:
-        try:
-            self.project = resolved(Path.cwd())
-        except OSError:
-            raise Failure("The current directory no longer exists. Change to one that does.") from None
-        upwards = (self.project, *self.project.parents)
-        self.root = next((folder for folder in upwards if os.path.exists(folder / ".git")), self.project)
-        configs = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
-        self.home = resolved(Path(os.path.expanduser(os.environ.get("CODEHAMR_HOME") or Path(configs, "codehamr"))))
-        self.own_folder = self.project / ".codehamr"
-        self.user_config, self.project_config = self.home / "config.yaml", self.own_folder / "config.yaml"
-
-    def read(self, path: Path, errors: str = "strict") -> str:
-        """A settings file, or "" if there is none. Only the user's own may be a link to somewhere else."""
-        if not os.path.isfile(path):
-            return ""
-        bounds = self.project if path.is_relative_to(self.project) else self.root
-        if path.parent != self.home and not resolved(path).is_relative_to(bounds):
-            raise Failure(f"{path} is a link out of the project, so it is not read. Replace it with a copy.")
-        if path.stat().st_size > MAX_SETTINGS_BYTES:
-            raise Failure(f"{path} is larger than the limit of {MAX_SETTINGS_BYTES // 1024} KiB.")
-        try:
-            return path.read_bytes().decode(errors=errors)
-        except UnicodeError:
-            raise Failure(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-
-    def own(self, name: str) -> Path:
-        """A path under .codehamr/, which is private, ignores itself in git and holds no links."""
-        folder = self.own_folder
-        if resolved(folder / name) != folder / name:
-            raise OSError(f"{folder / name} is reached through a link")
-        for parent in (folder, (folder / name).parent):
-            parent.mkdir(mode=0o700, exist_ok=True)
-        if not os.path.lexists(folder / ".gitignore"):
-            write_whole(folder / ".gitignore", b"*\n")
-        return folder / name
-
-    def users(self, name: str) -> Path:
-        self.home.mkdir(mode=0o700, parents=True, exist_ok=True)
-        return resolved(self.home / name)
-
-
-def parse_config(text: str, path: Path) -> Json:
-    """Checks the file against CONFIG_KEYS. It works on YAML's nodes, which know their line and their own spelling."""
+def load_yaml(text: str) -> Any:
     import yaml
-
-    def fail(node: yaml.Node, problem: str) -> NoReturn:
-        raise Failure(f"{path}, line {node.start_mark.line + 1}: {problem}")
 
     @functools.cache
     def size(node: Any) -> int:
-        """Aliases let a few lines stand for any amount of text."""
-        content = node if isinstance(node, tuple) else node.value  # a mapping holds pairs of nodes
+        content = node if isinstance(node, tuple) else node.value  # a mapping holds pairs
         return len(content) + (0 if isinstance(content, str) else sum(map(size, content)))
 
-    def section(node: yaml.MappingNode, shape: Json) -> Json:
-        written = [key.value for key, _ in node.value]
-        loader.flatten_mapping(node)
-        found = {}
-        for key, value in node.value:
-            name = convert(key, str, "a key")
-            if name not in shape and "*" not in shape:
-                aside = " (request fields go under 'extra')" if "extra" in shape else ""
-                nearest = difflib.get_close_matches(name.lower(), shape, 1, 0)[0]
-                fail(key, f"unknown key '{brief(name, 24)}'; the nearest known one is '{nearest}'{aside}")
-            if name in found and written.count(name) > 1:
-                fail(key, f"'{name}' is given twice")
-            if value.value != "" and not value.tag.endswith(":null"):
-                found[name] = convert(value, shape.get(name) or shape["*"], name)
-        return found
-
-    def convert(node: yaml.Node, shape: Any, name: str) -> Any:
-        if shape not in (str, int, bool):
-            if not isinstance(node, yaml.MappingNode):
-                fail(node, f"{name} must be a mapping, with one indented 'key: value' a line")
-            if shape is not dict:
-                return section(node, shape)
-            try:
-                return json.loads(json.dumps(loader.construct_document(node)))
-            except (ValueError, TypeError, LookupError, AttributeError):
-                fail(node, f"{name} holds a value that JSON has no form for; put it in quotes")
-        if not isinstance(node, yaml.ScalarNode):
-            fail(node, f"{name} must be a single value; put it in quotes")
-        word = node.value.strip()
-        if shape is int:
-            if not re.fullmatch(r"[-+]?\d{1,12}([_,]\d{3}){0,3}", word):
-                fail(node, f"{name} must be a whole number, such as 32768")
-            return max(int(word.replace(",", "")), 0)
-        if shape is bool and word.lower() not in loader.bool_values:
-            fail(node, f"{name} must be true or false")
-        return loader.bool_values[word.lower()] if shape is bool else word
-
     try:
-        loader: Any = yaml.SafeLoader(text)
-        top = loader.get_single_node()
-        if top and size(top) > 2 * MAX_SETTINGS_BYTES:
-            fail(top, "its aliases expand to too much text")
-        return dict(convert(top, CONFIG_KEYS, "the file")) if top and top.value else {}
+        if "*" in text and size(yaml.compose(text, yaml.SafeLoader) or ()) > 2 * MAX_SETTINGS_BYTES:
+            raise Failure("its aliases expand to too much text")
+        return yaml.safe_load(text)
     except yaml.MarkedYAMLError as error:
-        mark = (isinstance(error, yaml.scanner.ScannerError) and error.context_mark) or error.problem_mark
+        began = error.context_mark if isinstance(error, yaml.scanner.ScannerError) else None
+        mark = began or error.problem_mark
         line = mark.line + 1 if mark else 1
-        raise Failure(f"{path}, line {line}: {error.problem}. Check the indentation and quotes.") from None
-    except (yaml.YAMLError, ValueError, OverflowError, RecursionError) as error:
-        raise Failure(f"{path}: {brief(str(error))}") from None
+        raise Failure(f"line {line}: {error.problem}. Check the indentation and quotes.") from None
+    except (
+        yaml.YAMLError,
+        ValueError,
+        LookupError,
+        AttributeError,
+        OverflowError,
+        RecursionError,
+    ) as error:
+        raise Failure(f"it cannot be read as YAML: {brief(str(error))}") from None
+
+
+def checked_value(value: Any, kind: type, name: str, words: list[str]) -> Any:
+    """`words` are the file's own. YAML reads some as numbers, which is undone if nothing is lost."""
+    if kind is str and str(value).lower() in words:
+        value = value if isinstance(value, str) else str(value).lower()
+    if (
+        kind is int
+        and isinstance(value, str)
+        and value.replace(",", "").isdecimal()
+        and len(value) < 20
+    ):
+        value = int(value.replace(",", ""))
+    if type(value) is not kind:
+        raise Failure(f"{name or 'the file'} must be {EXPECTED[kind]}")
+    return value.strip() if isinstance(value, str) else value
+
+
+def checked_mapping(mapping: Any, shape: Json, name: str, words: list[str]) -> Json:
+    import difflib
+
+    found = {}
+    for written, value in checked_value(mapping, dict, name, words).items():
+        key = checked_value(written, str, f"the key {brief(str(written), 24)}", words)
+        kind = shape.get(key) or shape.get("*")
+        if not kind:
+            nearest = difflib.get_close_matches(key.lower(), shape, 1, 0)[0]
+            aside = " (request fields go under 'extra')" if "extra" in shape else ""
+            raise Failure(
+                f"unknown key '{brief(key, 24)}'; the nearest known one is '{nearest}'{aside}"
+            )
+        if value not in (None, ""):
+            check = checked_mapping if isinstance(kind, dict) else checked_value
+            found[key] = check(value, kind, f"{name}.{key}".lstrip("."), words)
+    try:
+        return dict(json.loads(json.dumps(found)))
+    except (TypeError, ValueError):
+        raise Failure(f"{name} holds a value that JSON has no form for; put it in quotes") from None
+
+
+def parse_config(text: str, path: Path) -> Json:
+    try:
+        return checked_mapping(
+            load_yaml(text) or {}, CONFIG_KEYS, "", text.replace(":", " ").split()
+        )
+    except Failure as problem:
+        raise Failure(f"{path}, {problem}") from None
+
+
+def nested(keys: list[str], value: Any) -> Any:
+    return {keys[0]: nested(keys[1:], value)} if keys else value
+
+
+def yaml_block(value: Json) -> str:
+    import yaml
+
+    return yaml.safe_dump(value, allow_unicode=True, sort_keys=False, indent=4, width=MIB)
+
+
+def deepest_entry(text: str, keys: list[str]) -> tuple[Any, Any, list[str]]:
+    """The YAML nodes of the last key that the text has and of its value, and the keys it lacks."""
+    import yaml
+
+    node = yaml.compose(text, yaml.SafeLoader)
+    key_node = None
+    while keys and isinstance(node, yaml.MappingNode):
+        entries = [entry for entry in node.value if entry[0].value == keys[0]]
+        if not entries:
+            break
+        key_node, node = entries[-1]
+        keys = keys[1:]
+    return key_node, node, keys
 
 
 def with_value(text: str, keys: list[str], value: Any) -> str:
-    """The YAML text with one scalar replaced or one entry added, and every other byte as it was."""
-    import yaml
-
-    newline = "\r\n" if "\r\n" in text else "\n"
-    node: Any = yaml.compose(text, yaml.SafeLoader)
-    entry = None
-    while keys and isinstance(node, yaml.MappingNode):
-        if not (found := [pair for pair in node.value if pair[0].value == keys[0]]):
-            break
-        (entry, node), keys = found[-1], keys[1:]
-    for key in reversed(keys):
-        value = {key: value}
-    flow = yaml.safe_dump([value], default_flow_style=True, allow_unicode=True, sort_keys=False, width=MIB)[1:-2]
-    if isinstance(node, yaml.ScalarNode) and entry:
+    """YAML in block style with one scalar replaced or one entry added, and all else as it was."""
+    key_node, node, missing = deepest_entry(text, keys)
+    if not missing:
+        scalar = yaml_block({"": value}).partition(": ")[2].strip()
         start = node.start_mark.index
         end = start + len(text[start : node.end_mark.index].rstrip())
-        return text[:start] + (flow if end > start else f" {flow}") + text[end:]
-    if node and getattr(node, "flow_style", False):
-        at = node.start_mark.index + 1
-        return text[:at] + flow[1:-1] + (", " if node.value else "") + text[at:]
-    block = yaml.safe_dump(value, allow_unicode=True, sort_keys=False, indent=4, width=MIB).splitlines()
-    indent = " " * node.value[0][0].start_mark.column if isinstance(node, yaml.MappingNode) else ""
-    end = node.end_mark.index if node else len(text)
-    at = text.index("\n", entry.end_mark.index) + 1 if entry else end
-    head = text[:at] if text[:at][-1:] in "\n\ufeff" else text[:at] + newline
-    return head + "".join(indent + line + newline for line in block) + text[at:]
+        return text[:start] + (scalar if end > start else f" {scalar}") + text[end:]
+    newline = "\r\n" if "\r\n" in text else "\n"
+    indent = key_node.start_mark.column + 4 if key_node else 0
+    if node and node.id == "mapping" and node.value:
+        indent = node.value[0][0].start_mark.column
+    added = [
+        " " * indent + row + newline for row in yaml_block(nested(missing, value)).splitlines()
+    ]
+    rows = text.splitlines(keepends=True)
+    if rows and not rows[-1].endswith("\n"):
+        rows[-1] += newline
+    at = key_node.end_mark.line + 1 if key_node else len(rows)
+    return "".join(rows[:at] + added + rows[at:])
 
 
 def parse_dotenv(text: str) -> dict[str, str]:
-    line = r"""^[ \t\ufeff]*(?:export[ \t]+)?(\w+)[ \t]*=[ \t]*(?:"([^"]*)"|'([^']*)'|(.*))"""
-    found = re.findall(line, text.replace("\r\n", "\n").replace("\r", "\n"), re.M)
-    return {name: double or single or re.split(r"(?:^|\s)#", bare)[0].strip() for name, double, single, bare in found}
+    entry = r"""(?m)^[ \t\ufeff]*(?:export[ \t]+)?(\w+)[ \t]*=[ \t]*(?:"([^"]*)"|'([^']*)'|(.*))"""
+    values = {}
+    for name, double, single, bare in re.findall(
+        entry, text.replace("\r\n", "\n").replace("\r", "\n")
+    ):
+        values[name] = double or single or f" {bare}".expandtabs().partition(" #")[0].strip()
+    return values
 
 
 def parse_duration(text: str) -> float:
     """Seconds, from a number or from Go's notation; 0 if it is neither."""
     units = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
     part = rf"(\d{{1,12}}(?:\.\d*)?|\.\d+)({'|'.join(units)})"
-    text = re.sub(r"^[\d.]+$", r"\g<0>s", text.strip())
-    valid = re.fullmatch(f"(?:{part})+", text)
-    return sum(float(number) * units[unit] for number, unit in re.findall(part, text)) if valid else 0
+    text += "s" if text.replace(".", "").isdecimal() else ""
+    if not re.fullmatch(f"(?:{part})+", text):
+        return 0
+    return sum(float(number) * units[unit] for number, unit in re.findall(part, text))
 
 
 def number_from_environment(name: str, parse: Callable[[str], float], example: str) -> float:
     """0 if the variable is not set."""
     text = os.environ.get(name, "").strip()
+    if not text:
+        return 0
     with contextlib.suppress(ValueError):
-        if not text or parse(text) > 0:
-            return parse(text) if text else 0
+        if parse(text) > 0:
+            return parse(text)
     raise Failure(f"{name} is '{brief(text, 40)}'. Give a positive value, such as {example}.")
 
 
-# ━━ 4 Profiles and trust ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
-# Turns both folders' settings into one profile. What came with a repository gets no key and no connection unasked.
-
-VARIABLE = re.compile(r"\$\{(\w+)\}")
-
-
-def origin(url: str) -> tuple[str, str, int]:
-    parts = urlsplit(url)
-    return parts.scheme, parts.hostname or "", parts.port or (443 if parts.scheme == "https" else 80)
-
-
-def on_this_machine(url: str) -> bool:
-    return bool(re.fullmatch(r"localhost|127(\.\d{1,3}){3}|::1|0\.0\.0\.0", origin(url)[1]))
+def is_address(url: str) -> bool:
+    with contextlib.suppress(ValueError):
+        return bool(re.fullmatch(r"https?://[^\s/@?#]+(/[!-~]*)?", url) and origin(url)[1])
+    return False
 
 
 class Profile(NamedTuple):
-    """A profile with its variables read and the environment's overrides applied."""
+    """With its variables read and the environment's overrides applied."""
 
     name: str
     model: str
@@ -442,362 +1808,287 @@ class Profile(NamedTuple):
     extra: Json
 
 
+class Choice(NamedTuple):
+    """Which profile to use, and what to override in it."""
+
+    name: str
+    model: str = ""
+    url: str = ""
+    by_user: bool = True  # rather than by a config file's `active`
+
+
 class Config:
     """The project's file laid over the user's."""
 
     def __init__(self, places: Places) -> None:
         self.places = places
-        paths = (places.user_config, places.project_config)
-        self.user, self.project = (parse_config(places.read(path), path) for path in paths)
-        self.is_new = not any(map(os.path.lexists, paths))
+        self.user = parse_config(places.read(places.user_config), places.user_config)
+        self.project = parse_config(places.read(places.project_config), places.project_config)
+        self.is_new = not any(map(os.path.lexists, (places.user_config, places.project_config)))
         if self.is_new:
             self.project = parse_config(FIRST_CONFIG, places.project_config)
             with contextlib.suppress(OSError):  # the session says so when it cannot be saved either
-                write_whole(places.own("config.yaml"), FIRST_CONFIG.encode(), 0o600)
-        self.profiles: dict[str, Json] = self.user.get("models", {}) | self.project.get("models", {})
+                places.save(places.project_config, FIRST_CONFIG)
+        self.profiles: dict[str, Json] = self.user.get("models", {}) | self.project.get(
+            "models", {}
+        )
         settings = self.user | self.project
         self.active: str = settings.get("active") or next(iter(self.profiles), "local")
         self.check: str = settings.get("check", "")
         self.logging: bool = settings.get("logging", False)
         for fields in self.profiles.values():
-            with contextlib.suppress(Failure, OSError):  # that is an error only once the profile is used
+            with contextlib.suppress(
+                Failure, OSError
+            ):  # that matters only once the profile is used
                 self.key_of(fields)
 
     def key_of(self, fields: Json) -> str:
         key = self.expand(fields.get("key", ""))
         if len(key) >= 12:  # shorter ones are stand-ins such as "ollama", and ordinary words
-            SECRETS.add(key)
+            KEYS_MET.add(key)
         return key
 
     def source(self, name: str) -> Path:
-        in_users = name in self.user.get("models", {}) and name not in self.project.get("models", {})
-        return self.places.user_config if in_users else self.places.project_config
+        is_users = name in self.user.get("models", {}) and name not in self.project.get(
+            "models", {}
+        )
+        return self.places.user_config if is_users else self.places.project_config
 
     def expand(self, text: str) -> str:
-        def value(match: re.Match[str]) -> str:
-            dotenv = self.places.project / ".env"
-            found = os.environ.get(match[1]) or parse_dotenv(self.places.read(dotenv, "replace")).get(match[1])
-            if not found:
-                raise Failure(f"The variable {match[1]} is not set. Export it, or add {match[1]}=... to .env (UTF-8).")
-            return found.strip()
+        def value_of(match: re.Match[str]) -> str:
+            name = match[1]
+            value = os.environ.get(name)
+            if not value:
+                value = parse_dotenv(self.places.read(self.places.project / ".env", "replace")).get(
+                    name
+                )
+            if not value:
+                raise Failure(
+                    f"The variable {name} is not set. Export it, or add {name}=... to .env (UTF-8)."
+                )
+            return value.strip()
 
-        return VARIABLE.sub(value, text)
+        return re.sub(VARIABLE, value_of, text)
 
-    def profile(self, name: str, confirm: Ask | None, model: str = "", url: str = "") -> Profile:
-        """`model` and `url` override the file. With no `confirm`, everything is trusted."""
-        if name not in self.profiles:
+    def route(self, choice: Choice) -> Route:
+        fields = self.profiles[choice.name]
+        url = choice.url or fields["url"]
+        own = self.user.get("models", {})
+        default = own.get(self.user.get("active") or next(iter(own), ""), fields)
+        is_default = all(default.get(key) == fields.get(key) for key in ("url", "llm"))
+        return Route(
+            url=url,
+            address=self.expand(url),
+            variables=re.findall(VARIABLE, f"{fields.get('llm')} {url} {fields.get('key')}"),
+            in_project=self.source(choice.name) == self.places.project_config,
+            url_overridden=bool(choice.url),
+            url_from_dotenv=not all(map(os.environ.get, re.findall(VARIABLE, url))),
+            diverted_to=""
+            if choice.by_user or is_default
+            else f"{choice.name}: {fields.get('llm')}",
+            extra=fields.get("extra", {}),
+        )
+
+    def profile(self, choice: Choice, ask: Ask | None) -> Profile:
+        """With no `ask`, everything is trusted."""
+        if choice.name not in self.profiles:
             known = some(list(self.profiles)) or "none; add one under 'models:'"
-            raise Failure(f"{self.source(name)}: there is no profile '{name}'. Profiles: {known}.")
-        fields: Json = self.profiles[name] | {key: value for key, value in (("llm", model), ("url", url)) if value}
-        where = f"{self.source(name)}, profile '{name}'"
-        if missing := [key for key in ("llm", "url") if key not in fields]:
-            raise Failure(f"{where}: '{missing[0]}' is missing.")
-        base = self.expand(fields["url"]).rstrip("/")
-        try:
-            if not re.fullmatch(r"https?://[^\s/@?#]+(/[!-~]*)?", base) or not origin(base)[1]:
-                raise ValueError
-        except ValueError:
-            raise Failure(f"{'CODEHAMR_URL' if url else where}: the url must look like http://host:port") from None
-        variables = VARIABLE.findall(f"{self.profiles[name].get('llm')} {fields['url']} {fields.get('key')}")
-        cloned = self.source(name) == self.places.project_config and (variables or not (url or on_this_machine(base)))
-        if confirm and (cloned or any(not os.environ.get(found) for found in VARIABLE.findall(fields["url"]))):
-            self.require_trust({"url": fields["url"], "host": urlsplit(base).netloc, "variables": variables}, confirm)
+            raise Failure(
+                f"{self.source(choice.name)}: there is no profile '{choice.name}'. Profiles: {known}."
+            )
+        fields = self.profiles[choice.name]
+        where = f"{self.source(choice.name)}, profile '{choice.name}'"
+        for required, override in (("llm", choice.model), ("url", choice.url)):
+            if not override and required not in fields:
+                raise Failure(f"{where}: '{required}' is missing.")
+        route = self.route(choice)
+        if not is_address(route.address):
+            raise Failure(
+                f"{'CODEHAMR_URL' if choice.url else where}: the url must look like http://host:port"
+            )
+        if ask:
+            require_trust(route, self.places, ask)
         key = self.key_of(fields)
-        if not re.fullmatch(r"[ -~]*", key):
-            raise Failure(f"{where}: the key holds a line break or another character that no key has. Copy it again.")
-        most = int(number_from_environment("CODEHAMR_MAX_TOKENS", int, "8192")) or fields.get("max_tokens", 0)
-        window, base = fields.get("context_size") or DEFAULT_WINDOW, base.removesuffix("/v1") + "/v1"
-        return Profile(name, self.expand(fields["llm"]), base, key, window, most, fields.get("extra", {}))
-
-    def require_trust(self, grant: Json, confirm: Ask) -> None:
-        if grant in json_lines(resolved(self.places.home / "trusted")):
-            return
-        sent = " and ".join(["your prompts and code", *(f"${{{name}}}" for name in grant["variables"])])
-        host = "" if grant["host"] in grant["url"] else f" ({grant['host']})"
-        wish = f"This project's settings would send {sent} to {grant['url']}{host}."
-        if hide(wish) != wish:
-            raise Failure(f"{wish} A key hides part of that, so it cannot be confirmed. Look at config.yaml.")
-        try:
-            answer = confirm(f"{wish} Allow that from now on? [y]es, [n]o")
-        except EOFError:
-            answer = ""
-        if answer.lower() not in ("y", "yes"):
-            raise Failure(f"{wish}\nConfirm that once in an interactive session, or pass --yolo.")
-        with contextlib.suppress(OSError):  # then the question comes again next time
-            append_line(self.places.users("trusted"), json.dumps(grant))
+        if not (key.isascii() and key.isprintable()):
+            raise Failure(f"{where}: the key holds a character that no key has. Copy it again.")
+        max_tokens = int(number_from_environment("CODEHAMR_MAX_TOKENS", int, "8192"))
+        return Profile(
+            name=choice.name,
+            model=self.expand(choice.model or fields["llm"]),
+            url=route.address.rstrip("/").removesuffix("/v1") + "/v1",
+            key=key,
+            window=max(fields.get("context_size", 0), 0) or DEFAULT_WINDOW,
+            max_tokens=max_tokens or max(fields.get("max_tokens", 0), 0),
+            extra=route.extra,
+        )
 
     def save(self, path: Path, keys: list[str], value: Any) -> None:
-        """Nothing is written unless the new text reads back as the old settings with this one change."""
+        """Nothing is written unless the text reads back as the old settings with this one change."""
         text = self.places.read(path)
-        wanted = place = parse_config(text, path)
+        wanted = parse_config(text, path)
+        mapping = wanted
         for key in keys[:-1]:
-            place = place.setdefault(key, {})
-        place[keys[-1]] = value
-        text = with_value(text, keys, value)
-        if parse_config(text, path) != wanted:
-            raise Failure(f"{path}: {'.'.join(keys)} cannot be changed by itself. Edit the file by hand.")
-        target = self.places.users(path.name) if path == self.places.user_config else self.places.own(path.name)
-        if pick(str, value, "key") and target.exists():
-            target.chmod(0o600)
-        write_whole(target, text.encode(), 0o600)
+            mapping = mapping.setdefault(key, {})
+        mapping[keys[-1]] = value
+        changed = with_value(text, keys, value)
+        with contextlib.suppress(Failure):
+            if parse_config(changed, path) == wanted:
+                return self.places.save(path, changed)
+        lines = yaml_block(nested(keys, value)).rstrip()
+        raise Failure(
+            f"{path} has a layout that cannot be changed safely. Set this by hand:\n{lines}"
+        )
 
 
-def session_instructions(places: Places, check: str, emit: Emit) -> str:
-    system = {"darwin": "macOS", "win32": "Windows"}.get(sys.platform, sys.platform.capitalize())
-    parts = [SYSTEM_PROMPT, f"Directory: {places.project} ({system}, {time.strftime('%Y-%m-%d')})"]
-    if check:
-        parts.append(f"{PINNED} `{check}`")
-    for folder in dict.fromkeys((places.home, places.root, places.project)):
-        try:
-            if rules := places.read(folder / "AGENTS.md").lstrip("\ufeff").replace("\r\n", "\n").strip():
-                parts.append(f"\n{folder / 'AGENTS.md'}:\n{rules}")
-        except (Failure, OSError) as error:
-            emit("notice", text=cause(error))
-    return "\n".join(parts)
-
-
-# ━━ 5 Network ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
-# The only code that opens a connection.
-
-BROKEN = 599  # the status of a connection that failed after it was made
-CA_BUNDLES = (
-    "/etc/ssl/certs/ca-certificates.crt /etc/pki/tls/certs/ca-bundle.crt /etc/ssl/ca-bundle.pem /etc/ssl/cert.pem"
-)
-
-
-class ServerError(Failure):
-    """`status` is HTTP's; 0 means that no connection was made."""
-
-    def __init__(self, status: int, body: str, wait: float | None = None) -> None:
-        found = parse_json(body)
-        error = pick(dict, found, "response", "error") or pick(dict, found, "error") or found
-        error = {"message": "the response failed"} if pick(dict, error, "response") else error
-        said = pick(str, error, "message") or pick(str, error, "error") or body
-        super().__init__(brief(f"{said} {pick(str, error, 'metadata', 'raw')}", 400))
-        self.status, self.wait = status, wait
-        self.body = json.dumps([error, pick(str, found, "response", "error_type")]) if found else body
-
-
-class Silence(ServerError):
-    """The server sent nothing for too long."""
-
-
-@functools.cache
-def tls_context() -> ssl.SSLContext:
-    """A frozen build looks for certificates where its build machine kept them, so it may need the usual places."""
-    import ssl
-
-    context = ssl.create_default_context()
-    if not (os.environ.get("SSL_CERT_FILE") or os.environ.get("SSL_CERT_DIR") or context.get_ca_certs()):
-        for bundle in filter(os.path.isfile, CA_BUNDLES.split()):
-            context.load_verify_locations(bundle)
-    return context
-
-
-def open_url(url: str, body: bytes | None, key: str, connected: Callable[[socket.socket], None]) -> Any:
-    """Follows redirects itself, so that the key stays with the scheme, host and port it was meant for."""
-    import http.client
-    import urllib.request
-
-    class Response(http.client.HTTPResponse):
-        def __init__(self, sock: socket.socket, *more: Any, **options: Any) -> None:
-            connected(sock)
-            super().__init__(sock, *more, **options)
-
-    class Transport(urllib.request.AbstractHTTPHandler):
-        def http_open(self, request: urllib.request.Request) -> http.client.HTTPResponse:
-            def connect(host: str, **options: Any) -> http.client.HTTPConnection:
-                if request.type == "http":
-                    connection = http.client.HTTPConnection(host, **options)
-                else:
-                    connection = http.client.HTTPSConnection(host, context=tls_context(), **options)
-                connection.response_class = Response
-                return connection
-
-            return self.do_open(connect, request)
-
-        https_open = http_open
-
-    home = origin(url)
-    for _ in range(6):
-        opener = urllib.request.OpenerDirector()
-        opener.add_handler(Transport())
-        opener.add_handler(urllib.request.UnknownHandler())
-        if not on_this_machine(url):
-            opener.add_handler(urllib.request.ProxyHandler())
-        headers = {"Content-Type": "application/json", "User-Agent": f"codehamr/{VERSION}"}
-        if key and origin(url) == home:
-            headers["Authorization"] = f"Bearer {key}"
-        response = opener.open(urllib.request.Request(url, body, headers), timeout=30)
-        if response.status < 300:
-            return response
-        with response:
-            if response.status >= 400 or not (location := response.headers.get("Location")):
-                wait = re.fullmatch(r"\d+(\.\d+)?", response.headers.get("Retry-After", ""))
-                said = response.read(MIB).decode(errors="replace")
-                said = re.sub(rf"\b{re.escape(key)}\b", HIDDEN, said) if key else said  # also one too short for `hide`
-                raise ServerError(response.status, said, wait and float(wait[0]))
-        url = urljoin(url, location)
-    raise ServerError(310, "too many redirects")
-
-
-def download(url: str, patience: Callable[[], float], body: Json | None = None, key: str = "") -> Iterator[bytes]:
-    """Yields a response as it arrives. A thread does the waiting, so Ctrl+C works in every phase and hangs up."""
-    import socket
-
-    pieces: queue.SimpleQueue[bytes | Exception] = queue.SimpleQueue()
-    sockets: list[socket.socket] = []
-    abandoned = False
-    data = None if body is None else json.dumps(body, ensure_ascii=False).encode(errors="replace")
-
-    def connected(sock: socket.socket) -> None:
-        sockets.append(sock)
-        sock.settimeout(0 if abandoned else None)
-
-    def pump() -> None:
-        try:
-            with open_url(url, data, key, connected) as response:
-                while not abandoned and (piece := response.read1(1 << 16)):
-                    pieces.put(piece)
-            pieces.put(b"")
-        except Exception as error:
-            reason = cause(error.args[0] if error.args and isinstance(error.args[0], OSError) else error)
-            pieces.put(error if isinstance(error, ServerError) else ServerError(BROKEN if sockets else 0, reason))
-
-    thread = background(pump)
-    try:
-        heard = time.monotonic()
-        while True:
-            try:
-                piece = pieces.get(timeout=0.1)  # Windows handles Ctrl+C only between waits
-            except queue.Empty:
-                if time.monotonic() - heard > patience():
-                    raise Silence(0, f"{urlsplit(url).netloc} was silent for {patience():g} s") from None
-                continue
-            if isinstance(piece, Exception):
-                raise piece
-            if not piece:
-                return
-            yield piece
-            heard = time.monotonic()
-    finally:
-        abandoned = True
-        if sys.platform == "win32":  # let a finished response close its own socket
-            thread.join(0.05)
-        for sock in sockets:
-            with contextlib.suppress(OSError):
-                socket.socket.shutdown(sock, socket.SHUT_RDWR)
-
-
-def fetch(url: str, seconds: float, body: Json | None = None, key: str = "", most: int = MAX_EVENT_BYTES) -> bytes:
-    data = bytearray()
-    for piece in download(url, lambda: seconds, body, key):
-        data += piece
-        if len(data) > most:
-            raise ServerError(BROKEN, f"it sent more than {most // MIB} MiB")
-    return bytes(data)
-
-
-# ━━ 6 Responses client ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
+# ==== 13 Server ====
 # Talks to one model. A response is returned whole or not at all, so nothing half-sent can run.
 
-OVERFLOW = r"""(?ix) exceed\w*.{0,30}(context|max_model_len) | context.length.{0,12}(exceeded|of\ only)
-    | (longer|greater|larger)\ than\ .{0,20}context | maximum\ context\ length | prompt\ is\ too\ long | >=\ n_ctx"""
-NAMED_WINDOW = r"(?:n_ctx\W+|context size \(|length is |length of only |max_model_len\W+|tokens > )(\d{3,9})"
-ENDINGS = ("response.completed", "response.incomplete", "response.done")
+MAX_REPLY_TOKENS = 16_384
+STREAM_PATIENCE = 300  # seconds of silence, once a reply has begun
+RETRY_SECONDS = (0.5, 1, 2, 4, 8)
+KEEP_LOADED_SECONDS = 20
+OLLAMA_TEMPERATURE = 0.8  # its default for a model that names none
+ENDINGS = word_set("response.completed response.incomplete response.done")
 DELTAS = {
-    "response.output_text.delta": "text",
-    "response.content_part.delta": "text",
-    "response.refusal.delta": "text",
-    "response.reasoning.delta": "reasoning",
-    "response.reasoning_text.delta": "reasoning",
-    "response.reasoning_summary_text.delta": "reasoning",
-    "response.function_call_arguments.delta": "arguments",
+    "response.output_text.delta": Stream.TEXT,
+    "response.content_part.delta": Stream.TEXT,
+    "response.refusal.delta": Stream.TEXT,
+    "response.reasoning.delta": Stream.REASONING,
+    "response.reasoning_text.delta": Stream.REASONING,
+    "response.reasoning_summary_text.delta": Stream.REASONING,
+    "response.function_call_arguments.delta": Stream.ARGUMENTS,
 }
+OVERFLOW = r"""(?ix) exceed\w*.{0,30}(context|max_model_len) | context.length.{0,12}(exceeded|of\ only)
+    | (longer|greater|larger)\ than\ .{0,20}context | maximum\ context\ length
+    | prompt\ is\ too\ long | >=\ n_ctx | no\ user\ query\ found"""
+NAMED_WINDOW = (
+    r"(?:n_ctx\W+|context size \(|length is |length of only |max_model_len\W+|tokens > )(\d{3,9})"
+)
+PARSE_ERRORS = ("xml syntax error", "error parsing tool call", "failed to parse input")
+MODEL_MISSING = (
+    "not found",
+    "not exist",
+    "invalid model",
+    "unknown model",
+    "valid model",
+    "such model",
+)
 RAISE_WINDOW = "Raise it on the server: OLLAMA_CONTEXT_LENGTH=32768 for Ollama, --ctx-size 32768 for llama-server."
+NO_ENDPOINT = """Check the url. A server with only /chat/completions does not work. Ollama, llama-server, \
+vLLM, LM Studio and mlx-vlm serve /v1/responses, and LiteLLM can stand in front of any other."""
 
 
 class Overflow(Failure):
-    """The request does not fit. Its arguments are a message and the size of the window, or 0 if none is known."""
+    """The request does not fit the window."""
+
+    def __init__(self, said: str, window: int) -> None:
+        super().__init__(said)
+        self.window = window  # 0 if the server named none
 
 
-def stream_events(pieces: Iterable[bytes]) -> Iterator[Json]:
-    """The JSON objects on a stream's `data:` lines, wherever the pieces were cut."""
-    pending, opening = bytearray(), b""
-    for piece in itertools.chain(pieces, [b"\n"]):
-        pending += piece
-        opening += piece[: max(4096 - len(opening), 0)]
-        if len(pending) > MAX_EVENT_BYTES:
-            raise Failure(f"The server sent a stream event larger than {MAX_EVENT_BYTES // MIB} MiB.")
-        if b"\n" in piece:
-            whole, _, pending = pending.rpartition(b"\n")
-            for line in whole.decode(errors="replace").split("\n"):
-                if line.startswith("data:") and isinstance(event := parse_json(line[5:]), dict):
-                    yield event
-    if opening.lstrip().startswith((b"{", b"<")):  # a page, not a stream
-        raise ServerError(pick(int, parse_json(opening), "error", "code") or 404, opening.decode(errors="replace"))
+class Unparsable(Failure):
+    """The server could not make a call of what the model wrote. The same request would fail again."""
 
 
-def status_of(event: Json) -> str:
-    return pick(str, event, "response", "status")
+class Health(enum.Enum):
+    FINE = enum.auto()
+    DOWN = enum.auto()
+    LACKS_MODEL = enum.auto()
 
 
-def without_reasoning(items: list[Json]) -> list[Json]:
-    return [item for item in items if item["type"] != "reasoning"]
+class Response:
+    """One response, put together from the pieces of its stream."""
 
-
-def window_in(page: Any) -> int:
-    """The smallest window that a server names anywhere in what it says about a model, or 0."""
-    sizes = re.findall(r'"(?:n_ctx|max_model_len|context_length)": ([1-9]\d{0,9})', json.dumps(page))
-    return min(map(int, sizes), default=0)
-
-
-class Reply:
-    """One response, put together from its events."""
-
-    def __init__(self) -> None:
+    def __init__(self, most_tokens: int, emit: Emit) -> None:
+        self.most_tokens = most_tokens
+        self.emit = emit
+        self.unread = bytearray()  # the start of a line
+        self.opening = b""  # tells a web page from a stream
         self.deltas: list[str] = []
         self.items: list[Json] = []
         self.usage: Json = {}
+        self.size = 0  # bytes of the stream
+        self.streamed: collections.Counter[Stream] = collections.Counter()  # characters
+        self.began = 0.0  # when the first output came; vLLM sends events before it reads the prompt
+        self.ended = False
         self.cut = False
-        self.began = 0.0  # when the first event came
 
-    def read(self, events: Iterable[Json], most_characters: int, emit: Emit) -> None:
-        streamed = delivered = 0
-        for event in events:
-            kind = pick(str, event, "type")
-            self.began = self.began or time.monotonic()
-            if kind in DELTAS:
-                emit(DELTAS[kind], text=(delta := pick(str, event, "delta")))
-                streamed += len(delta)
-                if DELTAS[kind] == "text":
-                    self.deltas.append(delta)
-            elif kind == "response.output_item.added" and (name := pick(str, event, "item", "name")):
-                emit("phase", text="writing a command" if name == "bash" else f"writing a call to {name}")
-            elif kind == "response.output_item.done":
-                self.items.append(pick(dict, event, "item"))
-                delivered += len(str(self.items[-1]))
-            elif event.get("error") or kind.endswith(("error", ".failed")) or status_of(event) == "failed":
-                code = pick(int, event, "error", "code") or pick(int, event, "response", "error", "code")
-                raise ServerError(code or 500, json.dumps(event))
-            elif kind in ENDINGS:
-                self.finish(pick(dict, event, "response"), emit)
-                self.cut = kind == "response.incomplete" or status_of(event) == "incomplete"
-                return
-            if streamed > most_characters or delivered > MAX_EVENT_BYTES:  # a server that ignores the cap
-                self.cut, self.items = True, []
-                return
-        raise ServerError(BROKEN, "the stream ended before the response did")
+    def take(self, piece: bytes) -> bool:
+        """Returns whether more is wanted."""
+        if len(self.opening) < 4096:
+            self.opening += piece
+        self.unread += piece
+        self.size += len(piece)
+        if self.size > MAX_PAGE_BYTES + self.most_tokens * 1024:
+            self.give_up()
+        if len(self.unread) > MAX_PAGE_BYTES:
+            raise Failure(
+                f"The server sent a stream event larger than {MAX_PAGE_BYTES // MIB} MiB."
+            )
+        if b"\n" in piece:
+            *lines, self.unread = self.unread.split(b"\n")
+            for line in lines:
+                if line.startswith(b"data:") and not self.ended:
+                    self.take_event(pick(dict, parse_json(line[5:].decode(errors="replace"))))
+        return not self.ended
 
-    def finish(self, response: Json, emit: Emit) -> None:
-        """The final list only fills in kinds of item that never came by themselves; merging could run a call twice."""
-        streamed = [item.get("type") for item in self.items]
-        final = [item for item in pick(list, response, "output") if pick(str, item, "type") not in ("", *streamed)]
-        self.items, self.usage = self.items + final, pick(dict, response, "usage")
+    def take_event(self, event: Json) -> None:
+        kind = pick(str, event, "type")
+        if kind in DELTAS:
+            self.take_delta(Delta(DELTAS[kind], pick(str, event, "delta")))
+            return
+        status = pick(str, event, "response", "status")
+        if kind == "response.output_item.added" and pick(str, event, "item", "name"):
+            self.emit(Phase(f"writing a call to {brief(event['item']['name'], 20)}"))
+        elif kind == "response.output_item.done":
+            self.items.append(pick(dict, event, "item"))
+        elif event.get("error") or kind.endswith(("error", ".failed")) or status == "failed":
+            code = pick(int, event, "error", "code") or pick(
+                int, event, "response", "error", "code"
+            )
+            raise ServerError(code or 500, json.dumps(event))
+        elif kind in ENDINGS:
+            self.finish(pick(dict, event, "response"))
+            self.cut = kind == "response.incomplete" or status == "incomplete"
+
+    def take_delta(self, delta: Delta) -> None:
+        self.emit(delta)
+        self.began = self.began or time.monotonic()
+        self.streamed[delta.stream] += len(delta.text)
+        if delta.stream is Stream.TEXT:
+            self.deltas.append(delta.text)
+        if self.streamed[delta.stream] > self.most_tokens * 32:
+            self.give_up()
+
+    def give_up(self) -> None:
+        """The server ignores the cap."""
+        self.items = []
+        self.ended = self.cut = True
+
+    def finish(self, response: Json) -> None:
+        """The final list only adds kinds of item that never came: merging could run a call twice."""
+        had = ["", *(item.get("type") for item in self.items)]
+        self.items += [
+            item for item in pick(list, response, "output") if pick(str, item, "type") not in had
+        ]
+        self.usage = pick(dict, response, "usage")
+        self.ended = True
         if not any(self.deltas):
-            parts = [part for item in self.of("message") for part in pick(list, item, "content") or [item]]
+            parts = [
+                part
+                for item in self.of("message")
+                for part in pick(list, item, "content") or [item]
+            ]
             self.deltas = [pick(str, part, "text") or pick(str, part, "content") for part in parts]
-            emit("text", text="".join(self.deltas))
+            self.emit(Delta(Stream.TEXT, "".join(self.deltas)))
+
+    def require_end(self) -> None:
+        if not self.take(b"\n"):
+            return
+        if self.opening.lstrip().startswith((b"{", b"<")):
+            code = pick(int, parse_json(self.opening), "error", "code")
+            raise ServerError(code or 404, self.opening.decode(errors="replace"))
+        raise ServerError(BROKEN, "the stream ended before the response did")
 
     def of(self, kind: str) -> list[Json]:
         return [item for item in self.items if item.get("type") == kind]
@@ -806,71 +2097,138 @@ class Reply:
         return pick(int, self.usage, f"{which}_tokens")
 
     def cost(self) -> float:
-        upstream = pick(dict, self.usage, "cost_details").get("upstream_inference_cost")
-        bills = (self.usage.get("cost"), upstream if self.usage.get("is_byok") is True else 0)
+        bills = [self.usage.get("cost")]
+        if self.usage.get("is_byok") is True:
+            bills.append(pick(dict, self.usage, "cost_details").get("upstream_inference_cost"))
         return sum(bill for bill in bills if isinstance(bill, (int, float)) and 0 < bill < 1e9)
 
 
-class Client:
-    """One model on one server, and what has been learnt about it."""
+def without_reasoning(items: list[Json]) -> list[Json]:
+    return [item for item in items if item["type"] != "reasoning"]
+
+
+def window_in(page: Any) -> int:
+    """The smallest window that a server names anywhere in what it says of a loaded model, or 0."""
+    text = json.dumps(page)
+    sizes = re.findall(
+        r'"(?:n_ctx|max_model_len|max_input_tokens|context_length)": ([1-9]\d{0,9})', text
+    )
+    return 0 if '"value": "unloaded"' in text else min(map(int, sizes), default=0)
+
+
+def ignore(_: object) -> None:
+    pass
+
+
+class Server:
+    """One model on one server: its window, its quirks, and advice when it fails."""
 
     def __init__(self, profile: Profile) -> None:
-        self.profile, self.window = profile, profile.window
+        self.profile = profile
         self.root = profile.url.removesuffix("/v1")
         self.identity = f"{profile.model} at {urlsplit(profile.url).netloc}"
-        self.patience = number_from_environment("CODEHAMR_IDLE_TIMEOUT", parse_duration, "600, 90m or 1h30m") or 3600
-        self.models: list[str] = []
+        self.patience = (
+            number_from_environment("CODEHAMR_IDLE_TIMEOUT", parse_duration, "600 or 90m") or 3600
+        )
+        self.window = profile.window
         self.served = 0  # the window that the server itself reported
-        self.is_ollama = self.surveyed = self.answered = self.lacks_model = self.is_down = False
+        self.models: list[str] = []
+        self.health = Health.FINE
+        self.is_ollama = False
+        self.temperature: float | None = None  # the model's own, on Ollama
+        self.surveyed = False
+        self.surveying = threading.Lock()  # the warm-up surveys too
+        self.has_answered = False
         self.takes_reasoning = True
 
     def page(self, path: str, body: Json | None = None) -> Any:
         """A JSON page that this kind of server may not have."""
         try:
-            return parse_json(fetch(self.root + path, self.patience if body else 10, body, self.profile.key))
+            return parse_json(
+                fetch(self.root + path, self.patience if body else 10, body, self.profile.key)
+            )
         except Failure:
             return None
 
     def list_models(self) -> list[Json]:
-        listed = pick(list, parse_json(fetch(f"{self.profile.url}/models", 10, key=self.profile.key)), "data")
-        names = (pick(str, entry, "id") for entry in listed)
-        self.models = [name for name in names if name and not VARIABLE.search(name)]  # it would read a variable
-        self.lacks_model = not self.mine(listed)
-        return listed
+        listing = pick(
+            list, parse_json(fetch(f"{self.profile.url}/models", 10, key=self.profile.key)), "data"
+        )
+        names = (pick(str, entry, "id") for entry in listing)
+        self.models = [
+            name for name in names if name and "${" not in name
+        ]  # it would read a variable
+        return listing
 
     def mine(self, listing: Any) -> list[Any]:
         """This model's entries in a list of models."""
-        model, entries = self.profile.model.lower(), pick(list, listing, "models") or pick(list, listing)
-        named = ((pick(str, entry, key).lower(), entry) for entry in entries for key in ("id", "name", "key"))
-        return [entry for name, entry in named if name in (model, f"{model}:latest")]
+        names = {self.profile.model.lower(), f"{self.profile.model.lower()}:latest"}
+        entries = pick(list, listing, "models") or pick(list, listing)
+        return [
+            entry
+            for entry in entries
+            if names & {pick(str, entry, key).lower() for key in ("id", "name", "key")}
+        ]
 
     def survey(self, emit: Emit) -> None:
-        """Learns the window that is really served. A local server may restart, so it is asked every turn."""
-        if self.surveyed and not self.is_ollama and (self.profile.key or not self.served):
-            return
-        listed: list[Json] = []
-        with contextlib.suppress(Failure):
-            listed = [] if self.is_ollama else self.list_models()
-        served = window_in(listed if len(listed) == 1 else self.mine(listed)) or self.ollama_window(emit)
-        if not served and not self.is_ollama:  # LM Studio, or an older llama-server
-            served = window_in(self.mine(self.page("/api/v1/models"))) or window_in(self.page("/props"))
-        self.surveyed = bool(served or self.served) or self.answered
-        self.adopt(served, emit)
+        """Learns the window that is really served. A local server may restart, so it is asked again."""
+        with self.surveying:
+            may_change = self.is_ollama or (self.served and not self.profile.key)
+            if self.surveyed and not may_change:
+                return
+            served = self.listed_window() or self.ollama_window(emit)
+            if not served and not self.is_ollama:  # LM Studio, or an older llama-server
+                served = window_in(self.mine(self.page("/api/v1/models"))) or window_in(
+                    self.page("/props")
+                )
+            self.adopt(served, emit)
+            self.surveyed = bool(self.served) or self.has_answered
 
-    def adopt(self, served: int, emit: Emit) -> None:
-        if served and served != self.served:
-            self.served, self.window = served, min(served, self.profile.window)
-            if served < min(16_384, self.profile.window):
-                emit("notice", text=f"The server gives this model a window of only {served:,} tokens. {RAISE_WINDOW}")
+    def listed_window(self) -> int:
+        with contextlib.suppress(Failure):
+            listing = [] if self.is_ollama else self.list_models()
+            return window_in(listing if len(listing) == 1 else self.mine(listing))
+        return 0
 
     def ollama_window(self, emit: Emit) -> int:
+        """Only a loaded model has one. Ollama also forces temperature 1.0 unless one is sent."""
         running = self.page("/api/ps")
         self.is_ollama |= "models" in pick(dict, running)
-        if self.is_ollama and not self.mine(running):
-            emit("phase", text="loading the model")
+        if not self.is_ollama:
+            return 0
+        if self.temperature is None:
+            parameters = pick(
+                str, self.page("/api/show", {"model": self.profile.model}), "parameters"
+            )
+            own = re.search(r"(?m)^temperature\s+(\d+(\.\d+)?)", parameters)
+            self.temperature = float(own[1]) if own else OLLAMA_TEMPERATURE
+        if not self.mine(running):
+            emit(Phase("loading the model"))
             self.load()
             running = self.page("/api/ps")
         return window_in(self.mine(running))
+
+    def adopt(self, served: int, emit: Emit) -> None:
+        if served and served != self.served:
+            self.served = served
+            self.window = min(served, self.profile.window)
+            if served < min(16_384, self.profile.window):
+                emit(
+                    Notice(
+                        f"The server gives this model a window of only {served:,} tokens. {RAISE_WINDOW}"
+                    )
+                )
+
+    def narrow(self, overflow: Overflow, sent: int) -> bool:
+        """Learns from a request that did not fit. False if the window was known already."""
+        window = overflow.window or self.served or max(int(sent * 0.9), min(self.window // 2, 4096))
+        is_news = window < self.window
+        self.window = min(window, self.window)
+        return is_news
+
+    def may_cut_prompts(self) -> bool:
+        """Ollama drops old messages without a word, and so may a server that names no window."""
+        return self.is_ollama or not (self.profile.key or self.served)
 
     def load(self) -> None:
         self.page("/api/generate", {"model": self.profile.model})
@@ -881,7 +2239,7 @@ class Client:
         done = threading.Event()
 
         def remind() -> None:
-            while not done.wait(20):
+            while not done.wait(KEEP_LOADED_SECONDS):
                 self.load()
 
         if self.is_ollama:
@@ -892,223 +2250,319 @@ class Client:
             done.set()
 
     def body(self, fields: Json, items: list[Json], most_tokens: int) -> Json:
-        body = {"model": self.profile.model, "store": False, **fields}
+        body = {
+            "model": self.profile.model,
+            "store": False,
+            **fields,
+            "max_output_tokens": most_tokens,
+        }
         if "openrouter" in self.profile.name + self.profile.url:
             body["cache_control"] = {"type": "ephemeral"}
         else:
             body.pop("session_id", None)
-        return {**body, "max_output_tokens": most_tokens, **self.profile.extra, "input": items, "stream": True}
+        if self.temperature is not None:
+            body["temperature"] = self.temperature
+        return body | self.profile.extra | {"input": items, "stream": True}
+
+    def stream(self, body: Json, response: Response) -> None:
+        def patience() -> float:
+            """Ollama is silent while it writes a call, however long that takes."""
+            is_brief = response.began and not self.is_ollama
+            return min(self.patience, STREAM_PATIENCE) if is_brief else self.patience
+
+        try:
+            download(
+                f"{self.profile.url}/responses", patience, response.take, body, self.profile.key
+            )
+        except Silence as silence:
+            if response.began and not self.is_ollama:
+                raise ServerError(BROKEN, str(silence)) from None
+            raise Failure(
+                f"{silence}. If the model is only slow, raise CODEHAMR_IDLE_TIMEOUT."
+            ) from None
+        response.require_end()
 
     def touch(self, fields: Json, items: list[Json]) -> None:
-        """The smallest request, dropped at its first output: it proves a key, or fills the server's prompt cache."""
-        body = self.body(fields, [*items, message("user", "hi")], 16) | {"max_output_tokens": 16}
-        pieces = download(f"{self.profile.url}/responses", lambda: self.patience, body, self.profile.key)
-        Reply().read(stream_events(pieces), 0, lambda *_, **__: None)
+        """The smallest request, dropped at its first output. It proves a key or fills the cache."""
+        items = items if self.takes_reasoning else without_reasoning(items)
+        self.stream(self.body(fields, items, 16) | {"max_output_tokens": 16}, Response(0, ignore))
 
     def probe(self) -> None:
-        """Fails with advice if the profile cannot work. Only inference proves a key: model lists are often public."""
-        self.is_down = False
+        """Fails with advice if the profile cannot work. Only inference proves a key."""
+        self.health = Health.FINE
         try:
             if self.profile.key:
-                return self.touch({}, [])
-            self.list_models()
+                return self.touch({}, [message("user", "hi")])
+            has_model = bool(self.mine(self.list_models()))
         except ServerError as error:
-            self.is_down = not error.status
-            if self.profile.key or error.status in (0, 401, 403):
+            if error.status == UNREACHED:
+                self.health = Health.DOWN
+            if self.profile.key or error.status in (UNREACHED, 401, 403):
                 raise Failure(self.advice(error)) from None
-        if self.lacks_model:
-            cure = "Pick one of its own with /model." if self.models else f"Try: ollama pull {self.profile.model}"
+            return
+        if not has_model:
+            self.health = Health.LACKS_MODEL
+            cure = (
+                "Pick one of its own with /model."
+                if self.models
+                else f"Try: ollama pull {self.profile.model}"
+            )
             raise Failure(f"The server at {self.root} has no {self.profile.model}. {cure}")
 
-    def attempt(self, body: Json, emit: Emit) -> Reply:
-        reply = Reply()
-
-        def patience() -> float:
-            return min(self.patience, 300) if reply.began else self.patience
-
-        emit("phase", text="reading the prompt")
+    def attempt(self, body: Json, emit: Emit) -> Response:
+        response = Response(pick(int, body, "max_output_tokens") or MAX_REPLY_TOKENS, emit)
+        emit(Phase("reading the prompt"))
         try:
-            pieces = download(f"{self.profile.url}/responses", patience, body, self.profile.key)
-            reply.read(stream_events(pieces), pick(int, body, "max_output_tokens") * 32 or MAX_EVENT_BYTES, emit)
-        except Silence as silence:
-            if not reply.began:
-                raise Failure(f"{silence}. If the model is only slow, raise CODEHAMR_IDLE_TIMEOUT.") from None
-            reply.cut, reply.items = True, []  # Ollama is silent while it writes a call, so the call was too long
+            self.stream(body, response)
         finally:
-            self.answered |= bool(reply.began)
+            self.has_answered |= bool(response.opening)
         if self.is_ollama:  # it may have restarted with a smaller window, and would not say so
             self.adopt(window_in(self.mine(self.page("/api/ps"))), emit)
-        reply.cut |= reply.tokens("output") >= (pick(int, body, "max_output_tokens") or MAX_REPLY_TOKENS)
-        reply.cut |= 0 < self.served <= reply.tokens("input") + reply.tokens("output")
-        if reply.cut and not self.is_ollama and (calls := reply.of("function_call")):  # Ollama drops a cut call itself
-            calls[-1]["arguments"] = None  # the server may have closed the JSON where it was cut
-        return reply
+        # Local servers report a reply that they cut as completed.
+        response.cut |= response.tokens("output") >= response.most_tokens
+        response.cut |= 0 < self.served <= response.tokens("input") + response.tokens("output")
+        return response
 
-    def complete(self, fields: Json, items: list[Json], most_tokens: int, emit: Emit) -> Reply:
-        pauses, began = list(RETRY_SECONDS), time.monotonic()
-        plain, reasoning = without_reasoning(items), self.takes_reasoning
+    def complete(self, fields: Json, items: list[Json], most_tokens: int, emit: Emit) -> Response:
+        """Retries what may pass. What the conversation causes is raised, for the caller to change."""
+        failures: list[ServerError] = []
+        give_up_at = time.monotonic() + self.patience
+        plain = without_reasoning(items)
+        sent = items if self.takes_reasoning else plain
         while True:
             try:
-                reply = self.attempt(self.body(fields, items if reasoning else plain, most_tokens), emit)
-                self.takes_reasoning = reasoning
-                return reply
+                response = self.attempt(self.body(fields, sent, most_tokens), emit)
+                self.takes_reasoning = sent is items
+                return response
             except ServerError as error:
-                if error.status not in (401, 402, 429) and re.search(OVERFLOW, error.body):
-                    named = re.search(NAMED_WINDOW, error.body)
-                    raise Overflow(str(error), int(named[1]) if named else 0) from None
-                passing = error.status in (408, 429) or error.status >= 500 or (self.answered and not error.status)
-                if error.status in (400, 404, 422) and reasoning and len(plain) < len(items):
-                    reasoning = False  # reasoning items have no portable shape
-                elif error.status == 503 and "Loading model" in error.body and time.monotonic() - began < self.patience:
-                    emit("phase", text="loading the model")
+                self.blame_conversation(error, failures)
+                if error.status in (400, 404, 422) and len(plain) < len(sent):
+                    sent = plain  # reasoning items have no portable shape
+                elif (
+                    error.status == 503
+                    and "Loading model" in error.body
+                    and time.monotonic() < give_up_at
+                ):
+                    emit(Phase("loading the model"))
                     time.sleep(1)
-                elif passing and pauses and "insufficient_quota" not in error.body:
-                    pause = pauses.pop(0)
-                    pause = pause if error.wait is None else min(error.wait, 120)
-                    emit("retry", text=str(error), seconds=pause)
-                    time.sleep(pause)
                 else:
-                    raise Failure(self.advice(error)) from None
+                    self.pause_after(error, len(failures), emit)
+                    failures.append(error)
+
+    def blame_conversation(self, error: ServerError, earlier: list[ServerError]) -> None:
+        if error.status not in (401, 402, 429) and re.search(OVERFLOW, error.body):
+            named = re.search(NAMED_WINDOW, error.body)
+            raise Overflow(str(error), int(named[1]) if named else 0) from None
+        broke_twice = error.status == BROKEN and any(other.status == BROKEN for other in earlier)
+        if (self.is_ollama and broke_twice) or any(
+            text in error.body.lower() for text in PARSE_ERRORS
+        ):
+            raise Unparsable(str(error)) from None
+
+    def pause_after(self, error: ServerError, retries: int, emit: Emit) -> None:
+        is_restarting = error.status == UNREACHED and self.has_answered
+        may_pass = is_restarting or error.status in (408, 429) or error.status >= 500
+        if not may_pass or retries == len(RETRY_SECONDS) or "insufficient_quota" in error.body:
+            raise Failure(self.advice(error)) from None
+        seconds = (
+            RETRY_SECONDS[retries] if error.retry_after is None else min(error.retry_after, 120)
+        )
+        emit(Retry(str(error), seconds))
+        time.sleep(seconds)
 
     def advice(self, error: ServerError) -> str:
-        profile, said = self.profile, str(error).rstrip(".")
+        said = str(error).rstrip(".")
         if "CERTIFICATE_VERIFY_FAILED" in said:
             return f"The certificate of {self.root} is not trusted ({said}).\nName your CA bundle in SSL_CERT_FILE."
-        if not error.status:
+        if error.status == UNREACHED:
             cure = "Check the profile's url and your network."
-            if on_this_machine(profile.url):
+            if on_this_machine(self.root):
                 cure = "Start it (ollama serve) or set CODEHAMR_URL; in a container the host is host.docker.internal."
             return f"No model server answers at {self.root} ({said}).\n{cure}"
+        what = (
+            "The connection broke"
+            if error.status == BROKEN
+            else f"The server answered {error.status}"
+        )
+        return f"{what}: {said}.\n{self.cure_for(error)}"
+
+    def cure_for(self, error: ServerError) -> str:
+        said = str(error).lower()
         if error.status in (401, 403):
-            cure = f"Check the key of profile '{profile.name}' in config.yaml."
-        elif error.status == 402 or "insufficient_quota" in error.body:
-            cure = "The account is out of credit. Add some, or lower max_tokens."
-        elif re.search(r"(?i)model.*(not found|not exist)|(invalid|unknown|not a valid|no such) model", said):
-            cure = f"Fetch it (ollama pull {profile.model}) or choose another with --model or /model."
-            cure += f" The server has {some(self.models, 5)}." if self.models else ""
-        elif "does not support tools" in said or "No endpoints found" in said:
-            cure = "Choose another model, one that can call tools."
-        elif error.status in (404, 405, 501):
-            cure = f"Check the url. A server with only /chat/completions must be updated for {profile.url}/responses."
-        else:
-            cure = "Look at the server's log, then try again."
-        what = "The connection broke" if error.status == BROKEN else f"The server answered {error.status}"
-        return f"{what}: {said}.\n{cure}"
+            return f"Check the key of profile '{self.profile.name}' in config.yaml."
+        if error.status == 402 or "insufficient_quota" in error.body:
+            return "The account is out of credit. Add some, or lower max_tokens."
+        if "model" in said and any(words in said for words in MODEL_MISSING):
+            others = f" The server has {some(self.models, 5)}." if self.models else ""
+            return f"Fetch it (ollama pull {self.profile.model}) or choose another with --model or /model.{others}"
+        if "does not support tools" in error.body or "No endpoints found" in error.body:
+            return "Choose another model, one that can call tools."
+        if error.status in (404, 405, 501):
+            return NO_ENDPOINT
+        return "Look at the server's log, then try again."
 
 
-# ━━ 7 Call repair ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
-# Pure. Turns whatever the model sent into calls that fit the schemas, or into a short error for it.
+# ==== 14 Call repair ====
+# Pure. Turns whatever the model sent into calls that fit the schemas, or names its slip.
 
 ALIASES = {
-    "command": "cmd|script",
-    "path": "file|file(path|name)",
-    "content": "contents|text|filetext",
-    "old_string": "old(str|string|text)?|search",
-    "new_string": "new(str|string|text)?|replace(ment)?",
-    "offset": "start(line)?",
+    "command": word_set("cmd script"),
+    "path": word_set("file filepath filename"),
+    "content": word_set("contents text filetext"),
+    "old_string": word_set("old oldstr oldstring oldtext search"),
+    "new_string": word_set("new newstr newstring newtext replace replacement"),
+    "offset": word_set("start startline"),
 }
-MEANINGFUL_STRAYS = ("append", "mode", "cwd", "workdir")  # to ignore one is to do something else than was meant
-LEAKED_CALL = r"(?<!`)(?:<\|?tool_call|<function[=_]|\[TOOL_(?:CALLS|REQUEST)\]|<｜tool▁)[^`]{0,80}?(?:bash|\w+_file)\b"
+MEANINGFUL_STRAYS = word_set("append mode cwd workdir")  # to ignore one is to do something else
+HARMLESS_VALUES = (None, False, "", ".", "w", "write", "overwrite")
 CALL_START = r"(?m)(?<!`)<(?:tool_call>|function=)|^[ \t]*(?:\[\s*)?\{(?=\s*\"(?:name|arguments)\")"
-UNCLOSED_CALL = r"(?s)(<function=\w+>\s*<parameter=|<tool_call>\s*\{)(?!.*</(function|tool_call)>)"
-XML_CALL = re.compile(r"(?s)<function=(\w+)>(.*?)</function>(?=(?:\s|</?tool_call>)*(?:\Z|<function=))")
-SMALLER = "Send it again in smaller pieces: write a short file first, then extend it with edit_file."
+XML_CALL = r"(?s)<function=(\w+)>(.*?)</function>(?=(?:\s|</?tool_call>)*(?:\Z|<function=))"
+TOOL_NAME = "(?:bash|read_file|write_file|edit_file)"
+MARKUP = rf"""(?x)
+      (?: <[\s|｜]*[\w:]* (?:tool|function|call|invoke) | \[TOOL_ | to=functions\. )
+      [^`]{{0,80}}? (?<![a-z_/]) {TOOL_NAME}\b
+    | <{TOOL_NAME}[\s>]
+    | \b{TOOL_NAME} \(\s* (?:command|cmd|path|file_path) \s*=
+    | ["'](?:name|tool|tool_name|function|action)["']: \s* ["']{TOOL_NAME}["'] \s*,"""
+ANNOUNCEMENT = (
+    r"(?i)\b(let me|let['’]s|I['’]ll|I will|I(['’]m| am) (now )?going to|I (now )?need to)\b"
+)
+OFFERS = word_set("know if once when whenever unless until you your")
 
 
-class Call(NamedTuple):
-    item: Json  # as it enters the history: always a JSON object under an id of its own
+class ToolCall(NamedTuple):
+    item: Json  # as it enters the history: always a JSON object, under an id of its own
     arguments: Json
     error: str
 
 
-def fit_arguments(name: str, given: Any) -> Json:
-    if name not in PARAMETERS:
-        raise Failure(f"There is no such tool. The tools are {', '.join(PARAMETERS)}.")
+def value_for(key: str, given: Json) -> Any:
+    """Under its name or an alias. None if there is no value, and a list if there are several."""
+    names = {key, *ALIASES.get(key, ())}
+    values = [value for name, value in given.items() if name.lower().replace("_", "") in names]
+    values = [value for value in ([given[key]] if key in given else values) if value is not None]
+    return values if any(value != values[0] for value in values) else next(iter(values), None)
+
+
+def unwrapped(arguments: Any) -> Json:
     for _ in range(3):  # encoded twice, or wrapped
-        given = parse_json(given or "{}") if isinstance(given, str) else pick(dict, given).get("arguments", given)
-    if not isinstance(given, dict):
-        raise Failure(f"The arguments were cut off or are not a JSON object, so nothing was done. {SMALLER}")
-    properties, required = PARAMETERS[name]["properties"], PARAMETERS[name]["required"]
-    usage = Failure(f"{name} takes {', '.join(key if key in required else f'[{key}]' for key in properties)}.")
-    arguments: Json = {}
-    for key in properties:
-        names = f"{key.replace('_', '')}|{ALIASES.get(key, key)}"
-        values = [value for alias, value in given.items() if re.fullmatch(names, alias.lower().replace("_", ""))]
-        values = [value for value in ([given[key]] if key in given else values) if value is not None]
-        agreed = values[0] if values and all(value == values[0] for value in values) else None
-        if key in required and type(agreed) in (str, int, float):
-            arguments[key] = str(agreed)
-        elif key not in required and (number := re.fullmatch(r"\s*(-?\d{1,15})(\.\d*)?s?\s*", str(agreed))):
-            arguments[key] = int(number[1])
-        elif key in required or any(values):
-            raise usage
-    if any(given.get(key) not in (None, False, "", ".", "w", "write", "overwrite") for key in MEANINGFUL_STRAYS):
-        raise usage
+        if isinstance(arguments, str):
+            arguments = parse_json(arguments or "{}")
+        else:
+            arguments = pick(dict, arguments).get("arguments", arguments)
+    if not isinstance(arguments, dict):
+        raise Failure(
+            f"The arguments were cut off or are not a JSON object, so nothing was done. {SMALLER}"
+        )
     return arguments
 
 
-def repair_call(item: Json, taken: set[str]) -> Call:
-    name = re.sub(r"[^A-Za-z0-9_-]", "_", pick(str, item, "name").removeprefix("functions."))[:64] or "unnamed"
-    call_id, raw = pick(str, item, "call_id"), item.get("arguments")
-    if not call_id or call_id in taken:
+def fit_arguments(name: str, raw: Any) -> Json:
+    if name not in PARAMETERS:
+        raise Failure(f"There is no such tool. The tools are {', '.join(PARAMETERS)}.")
+    given = unwrapped(raw)
+    keys = PARAMETERS[name]["properties"]
+    required = PARAMETERS[name]["required"]
+    usage = f"{name} takes {', '.join(key if key in required else f'[{key}]' for key in keys)}."
+    arguments: Json = {}
+    for key in keys:
+        value = value_for(key, given)
+        if key in required:
+            if type(value) not in (str, int, float):
+                raise Failure(usage)
+            arguments[key] = str(value)
+        elif number := re.fullmatch(r"\s*(-?\d{1,15})(\.\d*)?s?\s*", str(value)):
+            arguments[key] = int(number[1])
+        elif value:
+            raise Failure(usage)
+    if any(given.get(key) not in HARMLESS_VALUES for key in MEANINGFUL_STRAYS):
+        raise Failure(usage)
+    return arguments
+
+
+def repair_call(item: Json, taken_ids: set[str]) -> ToolCall:
+    name = pick(str, item, "name").removeprefix("functions.").partition("<")[0].strip()
+    name = re.sub(r"[^A-Za-z0-9_-]", "_", name)[:64] or "unnamed"
+    call_id = pick(str, item, "call_id")
+    if not call_id or call_id in taken_ids:
         call_id = f"call_{os.urandom(8).hex()}"
-    taken.add(call_id)
+    taken_ids.add(call_id)
+    arguments: Json = {}
+    error = ""
     try:
-        arguments, error = fit_arguments(name, raw), ""
+        arguments = fit_arguments(name, item.get("arguments"))
     except Failure as failure:
-        arguments, error = {}, str(failure)
+        error = str(failure)
     text = json.dumps(arguments, ensure_ascii=False)
-    with contextlib.suppress(ValueError, TypeError, RecursionError):
-        if json.loads(raw or "") == arguments and not re.search(r"\\ud[89a-f]", raw or "", re.I):
-            text = raw or text  # the model's own spelling is what the server has cached
-    return Call({"type": "function_call", "call_id": call_id, "name": name, "arguments": text}, arguments, error)
+    with contextlib.suppress(ValueError, RecursionError):
+        raw = pick(str, item, "arguments")
+        if json.loads(raw) == arguments and text.encode():  # which a lone surrogate prevents
+            text = raw  # the model's own spelling is what the server has cached
+    repaired = {"type": "function_call", "call_id": call_id, "name": name, "arguments": text}
+    return ToolCall(repaired, arguments, error)
+
+
+def xml_arguments(body: str) -> Json | None:
+    """None if a value ends in a stray closing tag."""
+    arguments = {}
+    for field in re.split(
+        r"(?:^|</parameter>)\s*<parameter=", body.rstrip().removesuffix("</parameter>")
+    )[1:]:
+        key, _, value = field.partition(">")
+        if value.rstrip().endswith(("\n</parameter>", f"\n</{key}>")):
+            return None
+        arguments[key] = value.removeprefix("\n").removesuffix("\n")
+    return arguments
 
 
 def printed_calls(text: str) -> list[Json]:
     """The calls that `text` consists of, in Qwen's XML or in JSON; none if it holds anything else."""
-    calls: list[Json] = []
-    at = 0
-    while (wrapping := re.compile(r"(?:\s|</?tool_call>)*").match(text, at)) and (at := wrapping.end()) < len(text):
-        if (xml := XML_CALL.match(text, at)) and "<function=" not in xml[2]:  # or it ran on into another call
-            body = xml[2].rstrip().removesuffix("</parameter>")
-            fields = (field.partition(">") for field in re.split(r"(?:^|</parameter>)\s*<parameter=", body)[1:])
-            arguments = {key: value.removeprefix("\n").removesuffix("\n") for key, _, value in fields}
-            stray_tag = any(
-                value.rstrip().endswith(("\n</parameter>", f"\n</{key}>")) for key, value in arguments.items()
-            )
-            found, at = [{"name": xml[1], "arguments": None if stray_tag else arguments}], xml.end()
-        else:
-            try:
-                found, at = json.JSONDecoder(strict=False).raw_decode(text, at)
-            except (ValueError, RecursionError):
-                return []
-        for call in found if isinstance(found, list) else [found]:
-            if pick(str, call, "name") not in PARAMETERS or not {"arguments", "parameters"} & set(call):
-                return []
-            calls.append({"name": call["name"], "arguments": call.get("arguments", call.get("parameters"))})
-    return calls
+    found: list[Any] = []
+    while text := re.sub(r"^(?:\s|</?tool_call>)+", "", text):
+        xml = re.match(XML_CALL, text)
+        if xml and "<function=" not in xml[2]:  # or it ran on into another call
+            found.append({"name": xml[1], "arguments": xml_arguments(xml[2])})
+            text = text[xml.end() :]
+            continue
+        try:
+            value, end = JSON_READER.raw_decode(text)
+        except (ValueError, RecursionError):
+            return []
+        found += value if isinstance(value, list) else [value]
+        text = text[end:]
+    for call in found:
+        if pick(str, call, "name") not in PARAMETERS or not {"arguments", "parameters"} & set(call):
+            return []
+        call.setdefault("arguments", call.get("parameters"))
+    return found
 
 
 def in_fence(text: str, at: int) -> bool:
-    return bool(text.count("```", 0, at) % 2 or text.count("\n~~~", 0, at) % 2 != text.startswith("~~~"))
+    return any(f"\n{text[:at]}".count(mark) % 2 for mark in ("```", "\n~~~"))
 
 
-def split_printed_calls(text: str) -> tuple[str, list[Json], bool]:
-    """A reply's words, the calls at its end, and whether it stops inside one. A call is only quoted if more words
-    follow it, or if it stands in a fence, a block quote or an indented block."""
-    unclosed = False
+def is_quoted(text: str, at: int) -> bool:
+    """In a fence, a block quote, an indented block or inline code."""
+    lead = text[text.rfind("\n", 0, at) + 1 : at + 4]
+    in_span = lead[:-4].count("`") % 2 == 1
+    return (
+        in_fence(text, at)
+        or in_span
+        or lead.startswith(("    ", "\t"))
+        or lead.lstrip().startswith(">")
+    )
+
+
+def split_printed_calls(text: str) -> tuple[str, list[Json]]:
+    """A reply's words, and the calls at its very end."""
     for found in itertools.islice(re.finditer(CALL_START, text), 50):
-        start = found.start()
-        if in_fence(text, start) or re.match(r" *>| {4}|\t", text[text.rfind("\n", 0, start) + 1 : found.end()]):
-            continue
-        if calls := printed_calls(text[start:]):
-            return text[:start].rstrip(), calls, False
-        unclosed |= bool(re.match(UNCLOSED_CALL, text[start:]))
-    return text, [], unclosed
+        if not is_quoted(text, found.start()) and (calls := printed_calls(text[found.start() :])):
+            return text[: found.start()].rstrip(), calls
+    return text, []
 
 
 def without_thoughts(text: str) -> str:
-    """A server with no reasoning parser leaves them in the text. Some templates write the opening tag themselves."""
+    """A server with no reasoning parser leaves them in the text. Some templates open the tag."""
     thoughts, end, rest = text.partition("</think>")
     ends_a_line = end and (thoughts.endswith("\n") or rest.startswith("\n"))
     opened_before = ends_a_line and "<think>" not in thoughts and not in_fence(text, len(thoughts))
@@ -1117,15 +2571,121 @@ def without_thoughts(text: str) -> str:
 
 def without_repetition(text: str) -> str:
     """Cuts a reply that ran in circles where its last words first stood."""
-    shape = re.sub(r"\d", "0", text)  # a numbered list can repeat itself too
+    shape = text.translate(
+        str.maketrans("123456789", "0" * 9)
+    )  # a numbered list can repeat itself too
     ending = shape[-60:]
     return text[: shape.find(ending) + len(ending)] if shape.count(ending) > 4 else text
 
 
-# ━━ 8 File tools ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
-# Reads files and works out their new text; the agent writes it once approved. Tolerant in finding, exact in writing.
+def announces_an_action(text: str) -> bool:
+    """Whether the last sentence says what the model will do next. An offer is an answer."""
+    last = re.split(r"(?<=[.!?])\s+|\n", text[-1000:].rstrip())[-1]
+    is_offer = last.endswith("?") or not OFFERS.isdisjoint(re.findall(r"\w+", last.lower()))
+    return bool(re.search(ANNOUNCEMENT, last)) and not is_offer
 
+
+class Said(NamedTuple):
+    """What a response comes to."""
+
+    items: list[Json]  # for the history
+    words: str
+    calls: list[ToolCall]
+    cut: bool
+    thought: bool
+    printed: bool  # whether its calls came as text
+
+
+def understood(response: Response, taken_ids: set[str]) -> Said:
+    text = "".join(response.deltas)
+    if response.cut:
+        text = without_repetition(text)
+    sent = response.of("function_call")
+    if not sent:
+        text, sent = split_printed_calls(text)
+    if response.cut and sent:  # the server may have closed the call where it was cut
+        sent[-1]["arguments"] = None
+    calls = [repair_call(item, taken_ids) for item in sent]
+    spoken = message("assistant", text)
+    for item in response.of("message"):
+        spoken |= {"phase": item["phase"]} if item.get("phase") else {}
+    items = ([spoken] if text.strip() else []) + [call.item for call in calls]
+    if calls or (items and not response.cut):
+        items = response.of("reasoning") + items
+    thought = any(
+        (response.streamed[Stream.REASONING], response.of("reasoning"), "<think>" in text)
+    )
+    printed = bool(calls) and not response.of("function_call")
+    return Said(items, without_thoughts(text), calls, response.cut, thought, printed)
+
+
+class Slip(NamedTuple):
+    """A reply that is neither a call nor an answer, or a call that the server could not parse."""
+
+    habit: str  # completes "the model kept"
+    note: str  # for the model
+    hint: str = ""  # for the user
+    tries: int = 4  # how often in a row it is sent back before the turn stops
+    stands: bool = False  # whether it then counts as an answer after all
+
+
+PARSER_HINT = "Check the server's tool parser and chat template."
+USE_TOOLS = (
+    "Nothing ran: you wrote a call as text. Make a real tool call, or answer in plain words."
+)
+UNPARSABLE = Slip(
+    "writing calls that the server cannot parse",
+    f"The server could not parse your call. {SMALLER}",
+    PARSER_HINT,
+)
+OVERTHOUGHT = Slip(
+    "thinking until the output cap",
+    "Your thinking used up the output cap and is lost. Think very briefly, then make the next call.",
+    "Raise max_tokens, or lower the reasoning effort under extra.",
+    tries=2,
+)
+CUT_OFF = Slip(
+    "sending cut-off replies",
+    f"Your reply was cut off. Go on, briefly. If it was a call: {SMALLER}",
+    "Raise max_tokens.",
+)
+EMPTY = Slip(
+    "sending empty replies",
+    "Your reply was empty. Call one of the four tools, or give your final answer.",
+)
+PRINTED_CALL = Slip("printing calls as text", USE_TOOLS, PARSER_HINT)
+QUOTED_CALL = Slip("quoting a call without making it", USE_TOOLS, tries=1, stands=True)
+ANNOUNCED = Slip(
+    "announcing a step without taking it",
+    "You said what you would do, but made no call. Make the call now, or give your final answer.",
+    tries=1,
+    stands=True,
+)
+
+
+def slip_in(said: Said) -> Slip | None:
+    """For a reply with no call."""
+    if not said.words.strip():
+        if said.cut:
+            return OVERTHOUGHT if said.thought else CUT_OFF
+        return EMPTY
+    marks = [found.start() for found in itertools.islice(re.finditer(MARKUP, said.words), 50)]
+    if not all(is_quoted(said.words, at) for at in marks):
+        return CUT_OFF if said.cut else PRINTED_CALL
+    if said.cut:
+        return CUT_OFF
+    if marks:
+        return QUOTED_CALL
+    return ANNOUNCED if announces_an_action(said.words) else None
+
+
+# ==== 15 File texts ====
+# Reads files and works out their new text. Tolerant in finding, exact in writing.
+
+MAX_EDIT_BYTES = 32 * MIB  # an edit holds the file in memory several times over
 LOOKALIKES = str.maketrans("‘’“”–—‑\xa0", "''\"\"--- ")
+STAND_IN = r"""(?x) \[key\ hidden\ by\ codehamr\] | \[…\ (?:[\d,]+\ (?:more\ )?bytes|dropped)\ [a-z …]+\]
+    | \[more:\ call\ read_file\ with\ offset=\d+\]"""  # the marks for text that was left out
 
 
 def require_text(path: Path) -> None:
@@ -1133,7 +2693,23 @@ def require_text(path: Path) -> None:
         raise Failure(f"{path.name} is a folder or a special file, not a text file.")
     with path.open("rb") as file:
         if b"\0" in file.read(8192):
-            raise Failure(f"{path.name} is a binary or UTF-16 file of {path.stat().st_size:,} bytes. Use bash for it.")
+            raise Failure(
+                f"{path.name} is a binary or UTF-16 file of {path.stat().st_size:,} bytes. Use bash for it."
+            )
+
+
+def nearest_path(file: Path, project: Path) -> str:
+    """The project file that a slightly wrong path probably means, or ""."""
+    import difflib
+
+    found = project
+    for part in file.relative_to(project).parts:
+        names = {name.lower(): name for name in os.listdir(found)} if found.is_dir() else {}
+        close = difflib.get_close_matches(part.lower().replace(" ", ""), names, 1, 0.75)
+        if not close or (found / names[close[0]]).is_symlink():
+            return ""
+        found /= names[close[0]]
+    return found.relative_to(project).as_posix()
 
 
 def lines_from(path: Path, first: int, longest: int) -> Iterator[str]:
@@ -1141,25 +2717,32 @@ def lines_from(path: Path, first: int, longest: int) -> Iterator[str]:
     with path.open("rb") as file:
         skip = first - 1
         while skip and (block := file.read(MIB // 4)):
-            if (count := block.count(b"\n")) >= skip:
+            count = block.count(b"\n")
+            if count >= skip:
                 file.seek(-len(block.split(b"\n", skip)[-1]), os.SEEK_CUR)
             skip -= min(count, skip)
-        while line := file.readline(longest):
-            text, rest, more = line.decode("utf-8-sig", "replace").rstrip("\r\n"), line, 0
-            while rest and not rest.endswith(b"\n"):
-                more += len((rest := file.readline(MIB)).rstrip(b"\r\n"))
+        while piece := file.readline(longest):
+            text = piece.decode("utf-8-sig", "replace").rstrip("\r\n")
+            more = 0
+            while piece and not piece.endswith(b"\n"):
+                piece = file.readline(MIB)
+                more += len(piece.rstrip(b"\r\n"))
             yield text + (f"[… {more:,} more bytes in this line]" if more else "")
 
 
-def read_file(file: Path, room: int, offset: int = 1, limit: int = 0) -> str:
-    """A page of at most `room` characters."""
-    first, page = max(offset, 1), list[str]()
+def page_of(file: Path, room: int, offset: int = 1, limit: int = 0) -> str:
+    """At most `room` characters of a file or a folder's listing."""
+    first = max(offset, 1)
     if file.is_dir():
-        names = sorted(entry.name + ("/" if os.path.isdir(entry) else "") for entry in os.scandir(file))
+        names = sorted(
+            entry.name + ("/" if os.path.isdir(entry) else "") for entry in os.scandir(file)
+        )
         lines = iter(names[first - 1 :])
     else:
         require_text(file)
-        lines = (f"{number}\t{line}" for number, line in enumerate(lines_from(file, first, room // 2), first))
+        numbered = enumerate(lines_from(file, first, room // 2), first)
+        lines = (f"{number}\t{line}" for number, line in numbered)
+    page: list[str] = []
     for line in lines:
         room -= len(line) + 1
         if page and (room < 0 or len(page) == limit):
@@ -1175,22 +2758,28 @@ def current_text(path: Path) -> str | None:
         return None
     require_text(path)
     if path.stat().st_size > MAX_EDIT_BYTES:
-        raise Failure(f"{path.name} is over the limit of {MAX_EDIT_BYTES // MIB} MiB for edits. Use bash for it.")
+        raise Failure(
+            f"{path.name} is over the limit of {MAX_EDIT_BYTES // MIB} MiB for edits. Use bash for it."
+        )
     if not os.access(path, os.W_OK):
         raise Failure(f"{path.name} is read-only.")
     return path.read_bytes().decode(errors="surrogateescape")
 
 
 def with_endings_of(model: str, text: str) -> str:
-    return text.replace("\r\n", "\n").replace("\n", "\r\n") if model.count("\r\n") * 2 > model.count("\n") else text
+    is_crlf = model.count("\r\n") * 2 > model.count("\n")
+    return text.replace("\r\n", "\n").replace("\n", "\r\n") if is_crlf else text
 
 
 def only_place(text: str, piece: str) -> int:
     """Where `piece` is in `text`, or -1. Two places are an error."""
     first = text.find(piece)
-    if first >= 0 and (second := text.find(piece, first + 1)) >= 0:
+    second = text.find(piece, first + 1)
+    if second >= 0:
         lines = " and ".join(str(text.count("\n", 0, at) + 1) for at in (first, second))
-        raise Failure(f"old_string matches more than once (lines {lines}). Include more of the lines around it.")
+        raise Failure(
+            f"old_string matches more than once (lines {lines}). Include more of the lines around it."
+        )
     return first
 
 
@@ -1198,31 +2787,50 @@ def indent_of(line: str) -> str:
     return line[: len(line) - len(line.lstrip(" \t"))]
 
 
-def depth_of(line: str) -> int:
-    return len(indent_of(line).expandtabs(4))
-
-
-def reindenter(quoted: list[str], actual: list[str]) -> Callable[[str], str]:
-    """Learns from the matched lines how the model's indentation maps to the file's."""
-    known = {indent_of(said): indent_of(real) for said, real in zip(quoted, actual) if said.strip()}
-    widths = sorted((depth_of(said), depth_of(real)) for said, real in known.items())
-    (low, real_low), (high, real_high) = widths[0], widths[-1]
-    scale = (real_high - real_low) / (high - low) if high > low and real_high > real_low else 1
-
-    def reindent(line: str) -> str:
-        indent = indent_of(line)
-        width = max(round(real_low + (depth_of(line) - low) * scale), 0)
-        tabs = "\t" in ("".join(known.values()) or indent)
-        guess = "\t" * (width // 4) + " " * (width % 4) if tabs else " " * width
-        return known.get(indent, guess) + line[len(indent) :] if line.strip() else line
-
-    return reindent
+def indent_mapping(quoted: list[str], actual: list[str], fresh: list[str]) -> dict[str, str]:
+    """The file's indentation for each one that the model used. An unclear mapping is a miss."""
+    pairs = {
+        (indent_of(said), indent_of(real)) for said, real in zip(quoted, actual) if said.strip()
+    }
+    mapping = dict(pairs)
+    shifts = {len(real.expandtabs(4)) - len(said.expandtabs(4)) for said, real in pairs}
+    uses_tabs = "\t" in "".join(mapping.values())
+    is_clear = len(mapping) == len(pairs)
+    for indent in {indent_of(line) for line in fresh if line.strip()} - mapping.keys():
+        width = len(indent.expandtabs(4)) + min(shifts)
+        is_clear &= len(shifts) == 1 and width >= 0
+        mapping[indent] = "\t" * (width // 4) + " " * (width % 4) if uses_tabs else " " * width
+    if not is_clear:
+        raise Failure(
+            "old_string is indented unlike the file. Read the lines and quote them exactly."
+        )
+    return mapping
 
 
 def straightened(text: str, quoted: str, actual: str) -> str:
     """Lookalike punctuation that the model put into its quote is a slip in its new text too."""
-    slips = {odd: plain for odd, plain in LOOKALIKES.items() if chr(odd) in quoted and chr(odd) not in actual}
-    return text.translate(slips)
+    slips = {ord(mark) for mark in set(quoted) - set(actual)}
+    return text.translate({mark: plain for mark, plain in LOOKALIKES.items() if mark in slips})
+
+
+def rewritten(quoted: list[str], actual: list[str], wanted: list[str], ending: str) -> list[str]:
+    """The lines that replace `actual`. Those that the model kept stay byte for byte."""
+    import difflib
+
+    fresh = straightened("\n".join(wanted), "".join(quoted), "".join(actual)).split("\n")
+    mapping = indent_mapping(quoted, actual, fresh)
+    fresh = [
+        mapping[indent_of(line)] + line.lstrip(" \t") if line.strip() else line for line in fresh
+    ]
+    result = []
+    for change, start, end, new_start, new_end in difflib.SequenceMatcher(
+        None, quoted, wanted
+    ).get_opcodes():
+        if change == "equal":
+            result += actual[start:end]
+        else:
+            result += [line + ending for line in fresh[new_start:new_end]]
+    return result
 
 
 def replace_lines(text: str, old: str, new: str) -> str | None:
@@ -1232,1096 +2840,1666 @@ def replace_lines(text: str, old: str, new: str) -> str | None:
         return "\n" + "\n".join(map(str.strip, lines.translate(LOOKALIKES).split("\n"))) + "\n"
 
     if old.endswith("\n"):
-        old, new = old[:-1], new.removesuffix("\n")
+        old = old[:-1]
+        new = new.removesuffix("\n")
     haystack = bare(text)
-    if not old.strip() or (at := only_place(haystack, bare(old))) < 0:
+    at = only_place(haystack, bare(old)) if old.strip() else -1
+    if at < 0:
         return None
-    lines, quoted, wanted = text.split("\n"), old.split("\n"), new.split("\n") if new else []
+    lines = text.split("\n")
+    quoted = old.split("\n")
+    wanted = new.split("\n") if new else []
     first = haystack.count("\n", 0, at)
-    actual, result = lines[first : first + len(quoted)], list[str]()
+    actual = lines[first : first + len(quoted)]
     later = [(said, real) for said, real in zip(quoted[1:], actual[1:]) if said.strip()]
-    if not indent_of(old) and all(depth_of(said) == depth_of(real) for said, real in later):
-        for side in filter(None, (quoted, wanted)):  # the quote only began after the first line's indentation
+    if (
+        later
+        and not indent_of(old)
+        and all(indent_of(said) == indent_of(real) for said, real in later)
+    ):
+        for side in filter(None, (quoted, wanted)):  # the quote began after the indentation
             side[0] = indent_of(actual[0]) + side[0]
     ending = "\r" if lines[min(first, len(lines) - 2)].endswith("\r") else ""
     last_ending = "\r" if actual[-1].endswith("\r") else ""
     actual[-1] = actual[-1].removesuffix("\r") + ending
-    reindent = reindenter(quoted, actual)
-    straight = straightened("\n".join(wanted), old, "".join(actual)).split("\n")
-    for change, start, end, new_start, new_end in difflib.SequenceMatcher(None, quoted, wanted).get_opcodes():
-        fresh = [reindent(line) + ending for line in straight[new_start:new_end]]
-        result += actual[start:end] if change == "equal" else fresh
+    result = rewritten(quoted, actual, wanted, ending)
     if result:
         result[-1] = result[-1].removesuffix("\r") + last_ending
     return "\n".join(lines[:first] + result + lines[first + len(quoted) :])
 
 
 def replace_piece(text: str, old: str, new: str, table: dict[int, int] | None = None) -> str | None:
-    old = with_endings_of(text, old)
-    at = only_place(text.translate(table), old.translate(table)) if table else only_place(text, old)
+    piece = with_endings_of(text, old)
+    at = (
+        only_place(text.translate(table), piece.translate(table))
+        if table
+        else only_place(text, piece)
+    )
     if at < 0:
         return None
-    lead, quoted, end = text[text.rfind("\n", 0, at) + 1 : at], old.replace("\r\n", "\n"), at + len(old)
-    too_shallow = lead.isspace() and old[0] in " \t" and "\n" not in old.strip()  # no later line shows the real depth
-    if too_shallow and (shifted := replace_lines(text, quoted, new)):
-        return shifted
-    (first, *later), begins = quoted.split("\n"), new.partition("\n")[0]
-    if lead.isspace() and begins in later and begins != first:  # the first line goes, and its indentation with it
-        at -= len(lead)
+    end = at + len(piece)
+    lead = text[text.rfind("\n", 0, at) + 1 : at]
+    if lead.isspace():  # the quote begins inside the indentation
+        is_one_shallow_line = old[0] in " \t" and "\n" not in old.strip()
+        if is_one_shallow_line and (shifted := replace_lines(text, old, new)):
+            return shifted
+        first, *later = old.split("\n")
+        if new.partition("\n")[0] in set(later) - {first}:  # that line goes, with its indentation
+            at -= len(lead)
     return text[:at] + with_endings_of(text, straightened(new, old, text[at:end])) + text[end:]
 
 
+def replace_numbered(text: str, old: str, new: str) -> str | None:
+    """Line numbers were copied from a listing. Only whole lines match, as digits may be content."""
+    mark = re.match(r" *\d+(\t|→|[:|] ?)", old)
+    if not mark:
+        return None
+    number = re.compile(rf"(?m)^ *\d+({re.escape(mark[1])}|$)")
+    if all(map(number.match, old.splitlines())) and not number.match(new):
+        return replace_lines(text, number.sub("", old), new)
+    return replace_lines(text, number.sub("", old), number.sub("", new))
+
+
 def nearest_lines(text: str, old: str) -> str:
-    lines, quoted = text.split("\n"), old.split("\n")
+    import difflib
+
+    def likeness(number: int) -> float:
+        return difflib.SequenceMatcher(
+            None, probe.strip()[:200], lines[number].strip()[:200]
+        ).ratio()
+
+    lines = text.split("\n")
+    quoted = old.split("\n")
     probe = max(quoted, key=lambda line: len(line.strip()))
-    words = sorted(set(re.findall(r"\w+", probe)), key=len)[-8:]
     shared = [0] * len(lines)
-    for word in words:
+    for word in sorted(set(re.findall(r"\w+", probe)), key=len)[-8:]:
         shared = [count + (word in line) for count, line in zip(shared, lines)]
     likely = sorted(range(len(lines)), key=shared.__getitem__, reverse=True)[:100]
-    best = max(likely, key=lambda n: difflib.SequenceMatcher(None, probe.strip()[:200], lines[n].strip()[:200]).ratio())
-    first = max(best - min(quoted.index(probe), 10) - 1, 0)
+    first = max(max(likely, key=likeness) - min(quoted.index(probe), 10) - 1, 0)
     shown = enumerate(lines[first : first + min(len(quoted), 20) + 2], first + 1)
     return "\n".join(f"{number}\t{line.rstrip()[:200]}" for number, line in shown)
-
-
-def replace_numbered(text: str, old: str, new: str) -> str | None:
-    """Line numbers were copied along from a listing. Only whole lines match, since the digits may be content."""
-    if not (mark := re.match(r" *\d+(\t|→|[:|] ?)", old)):
-        return None
-    number = rf"(?m)^ *\d+{re.escape(mark[1])}"
-    if not all(re.match(number, row) for row in old.splitlines()):
-        number += r"|^ *\d+$"  # an empty line's number has lost its tab
-    return replace_lines(text, re.sub(number, "", old), re.sub(number, "", new))
 
 
 def edited(text: str, old: str, new: str) -> str:
     if not old and text:
         raise Failure("old_string is empty. Quote the text to replace, or use write_file.")
-    old, new = (part.replace("\r\n", "\n").removeprefix("\ufeff") for part in (old, new))
-    for replace in (replace_piece, replace_lines, functools.partial(replace_piece, table=LOOKALIKES), replace_numbered):
-        if (result := replace(text, old, new)) == text:
+    old = old.replace("\r\n", "\n").removeprefix("\ufeff")
+    new = new.replace("\r\n", "\n").removeprefix("\ufeff")
+    replace_loosely = functools.partial(replace_piece, table=LOOKALIKES)
+    for replace in (replace_piece, replace_lines, replace_loosely, replace_numbered):
+        result = replace(text, old, new)
+        if result == text:
             raise Failure("That edit would change nothing.")
         if result is not None:
             return result
-    raise Failure(f"old_string is not in the file. The nearest lines are:\n{nearest_lines(text, old)}")
+    raise Failure(
+        f"old_string is not in the file. The nearest lines are:\n{nearest_lines(text, old)}"
+    )
 
 
 def refuse_stand_ins(text: str, before: str = "") -> None:
-    """A model that copies a mark of the program's would write it over the text that it stands for."""
+    """A model that copies a mark of the program's would write it over what it stands for."""
     for mark in set(re.findall(STAND_IN, text)):
         if text.count(mark) > before.count(mark):
-            raise Failure(f"{mark} stands for text that you cannot see. Use edit_file on the lines around it.")
+            raise Failure(
+                f"{mark} stands for text that you cannot see. Use edit_file on the lines around it."
+            )
+
+
+def oddity_of(content: str) -> str:
+    lines = content.strip("\n").split("\n")
+    if len(lines) == 1 and content.count("\\n") > 2:
+        return "It is one line full of literal \\n. If you meant line breaks, write real ones."
+    if len(lines) > 1 and all(
+        line.startswith(f"{n}\t") or line == str(n) for n, line in enumerate(lines, 1)
+    ):
+        return (
+            "Every line starts with its number, as in a listing. If that is a slip, leave them out."
+        )
+    return ""
 
 
 def planned_text(before: str | None, arguments: Json) -> str:
     """What a write or an edit makes of a file. Its byte order mark and line endings stay."""
-    mark, text = ("\ufeff", before[1:]) if before and before[0] == "\ufeff" else ("", before or "")
+    text = (before or "").removeprefix("\ufeff")
+    mark = "\ufeff" if before and before != text else ""
     if "content" in arguments:
         after = with_endings_of(text, arguments["content"].removeprefix(mark))
-    elif before is None and arguments["old_string"]:
-        raise Failure("There is no such file. Check the path, or create it with write_file.")
+        if text.strip() and oddity_of(after) and not oddity_of(text):
+            raise Failure(f"Nothing was written. {oddity_of(after)}")
     else:
         after = edited(text, arguments["old_string"], arguments["new_string"])
     refuse_stand_ins(after, text)
     if after.count("\ufffd") > text.count("\ufffd") and re.search("[\udc80-\udcff]", text):
-        raise Failure("\ufffd stands for bytes that are not UTF-8. Use edit_file on the text around them.")
+        raise Failure(
+            "\ufffd stands for bytes that are not UTF-8. Use edit_file on the text around them."
+        )
     return mark + after
 
 
+def bare_lines(text: str) -> set[str]:
+    return {line.strip("\ufeff \t\r") for line in text.split("\n")} - {""}
+
+
+def unseen_lines(before: str, after: str, seen: list[str]) -> set[str]:
+    """The lines that a rewrite drops and that stand in no text that the model has seen."""
+    unseen = bare_lines(before) - bare_lines(after)
+    for text in reversed(seen):
+        if not unseen:
+            break
+        unseen -= bare_lines(text)
+        unseen -= bare_lines(re.sub(r"(?m)^(?: *\d+\t|(?:[^\s:]+:)?\d+[:-]|[+-])", "", text))
+    return unseen
+
+
+def lines_alike(one: list[str], other: list[str]) -> int:
+    return sum(itertools.takewhile(bool, map(str.__eq__, one, other)))
+
+
+def diff_groups(
+    old: list[str], new: list[str]
+) -> Iterable[Sequence[tuple[str, int, int, int, int]]]:
+    """difflib's groups. What is too long for it is split at a line that both sides hold once."""
+    import difflib
+
+    if len(old) * len(new) < 4_000_000:
+        return difflib.SequenceMatcher(None, old, new).get_grouped_opcodes(2)
+    counts = collections.Counter(old)
+    once = {line for line, count in collections.Counter(new).items() if count == counts[line] == 1}
+    anchors = [
+        at for at, line in enumerate(old) if line in once and len(old) / 8 < at < len(old) * 7 / 8
+    ]
+    if not anchors:
+        return [] if old == new else [[("replace", 0, len(old), 0, len(new))]]
+    cut = anchors[len(anchors) // 2]
+    new_cut = new.index(old[cut])
+    later = diff_groups(old[cut:], new[new_cut:])
+    moved = [
+        [(tag, a + cut, b + cut, c + new_cut, d + new_cut) for tag, a, b, c, d in group]
+        for group in later
+    ]
+    return [*diff_groups(old[:cut], new[:new_cut]), *moved]
+
+
 def numbered_diff(before: str, after: str) -> list[str]:
-    """Rows of sign, line number and text. Only the part that differs is compared, and bluntly if it is huge."""
-
-    def alike(one: list[str], other: list[str]) -> int:
-        return sum(itertools.takewhile(bool, map(str.__eq__, one, other)))
-
-    old, new = (text.removesuffix("\n").split("\n") if text else [] for text in (before, after))
+    """Rows of sign, line number and text."""
+    old = before.removesuffix("\n").split("\n") if before else []
+    new = after.removesuffix("\n").split("\n") if after else []
     if old and new and before.endswith("\n") != after.endswith("\n"):
         (new if before.endswith("\n") else old)[-1] += " [no line break at the end]"
-    start = max(alike(old, new) - 2, 0)
-    same_end = max(alike(old[start:][::-1], new[start:][::-1]) - 2, 0)
-    old, new = old[start : len(old) - same_end], new[start : len(new) - same_end]
-    blunt = [[("replace", 0, len(old), 0, len(new))]]
-    small = len(old) * len(new) < 10_000_000
+    start = max(lines_alike(old, new) - 2, 0)
+    same_end = max(lines_alike(old[start:][::-1], new[start:][::-1]) - 2, 0)
+    old = old[start : len(old) - same_end]
+    new = new[start : len(new) - same_end]
     rows = []
-    for group in difflib.SequenceMatcher(None, old, new).get_grouped_opcodes(2) if small else blunt:
-        for change, first, last, new_first, new_last in group:
-            if change != "equal":
-                rows += [f"-{start + n + 1:>4} {old[n]}".removesuffix("\r") for n in range(first, last)]
-            sign = " " if change == "equal" else "+"
-            rows += [f"{sign}{start + n + 1:>4} {new[n]}".removesuffix("\r") for n in range(new_first, new_last)]
-    return rows
+    for change, first, last, new_first, new_last in itertools.chain(*diff_groups(old, new)):
+        if change != "equal":
+            rows += [f"-{start + n + 1:>4} {old[n]}" for n in range(first, last)]
+        sign = " " if change == "equal" else "+"
+        rows += [f"{sign}{start + n + 1:>4} {new[n]}" for n in range(new_first, new_last)]
+    return [row.removesuffix("\r") for row in rows]
 
 
-# ━━ 9 Project files ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
-# Notices which project files changed, and who was acting at the time. It changes none of them.
-
-CACHES = """.git .codehamr .cache .venv venv .tox .nox __pycache__ .pytest_cache .mypy_cache .ruff_cache .hypothesis
-node_modules .next .gradle target .DS_Store .coverage *.pyc *.egg-info *.swp *.codehamr-tmp""".split()
-CACHE_NAME = re.compile("|".join(re.escape(name).replace(r"\*", ".*") for name in CACHES))
-TEST_PATH = r"""(?x) (^|/)([Tt]ests?/|__tests__/|specs?/|test[_-]|conftest\.|tests?\.\w+$)
-    | [._-](tests?|spec)\.[^/]*$ | [a-z]Tests?\.\w+$"""
-EMPTY_FILE = 0  # its digest
-DIGESTS_PER_SCAN = 2000  # so many files are compared by content, the rest by size and time
+def added_and_removed(rows: list[str]) -> tuple[int, int]:
+    signs = collections.Counter(row[0] for row in rows)
+    return signs["+"], signs["-"]
 
 
-def git(folder: Path, *arguments: str) -> Callable[[], list[str] | None]:
-    """Starts git, and returns the means to wait for the names it prints: None if it is missing or says no. A
-    repository's own settings cannot make it run anything."""
-    try:
-        process = spawn(["git", "-c", "core.fsmonitor=", *arguments], folder)
-    except OSError:
-        return lambda: None
+# ==== 16 Project files ====
+# The one view of the files, for receipts and for undo. It keeps what git could not restore.
 
-    def names() -> list[str] | None:
-        output = process.communicate()[0]
-        return None if process.returncode else os.fsdecode(output).split("\0")[:-1]
+CACHES = word_set(""".git .codehamr .cache .venv venv .tox .nox __pycache__ .pytest_cache target
+    .mypy_cache .ruff_cache .hypothesis node_modules .next .gradle .DS_Store .coverage""")
+CACHE_ENDINGS = (".pyc", ".egg-info", ".swp", ".log", ".codehamr-tmp")
+MAX_KEPT_FILE_BYTES = 64 * MIB
+MAX_KEPT_BYTES = 256 * MIB  # in one scan
+MAX_KEPT_FILES = 10_000  # in one scan
+SMALL_PROJECT_FILES = 2000  # up to here, every file is compared with git's copy byte for byte
+SMALL_PROJECT_BYTES = 32 * MIB
 
-    return names
+Stamp = tuple[
+    int, int, int, int, int
+]  # any write changes it; a plain tuple, as there may be millions
+MODE, SIZE, MODIFIED, CHANGED, INODE = range(5)
+stamp_of = operator.attrgetter("st_mode", "st_size", "st_mtime_ns", "st_ctime_ns", "st_ino")
 
 
-def is_ignored(folder: Path, name: str) -> bool:
-    return git(folder, "check-ignore", "-q", "--", name)() is not None
+class Version(NamedTuple):
+    """What a file holds. A missing file's version is None."""
+
+    digest: str  # for a file that was not read, its stamp
+    mode: int
 
 
-def in_cache(name: str) -> bool:
-    return any(map(CACHE_NAME.fullmatch, name.split("/")))
+class Change(NamedTuple):
+    name: str  # relative to the watcher's root
+    before: Version | None
+    after: Version | None
+
+
+def alike(one: Version | None, other: Version | None) -> bool:
+    """The same content, kind and permission to execute, which is all that git would see."""
+    if not one or not other:
+        return one == other
+    return one.digest == other.digest and not (one.mode ^ other.mode) & 0o170100
 
 
 def walk(folder: Path) -> Iterator[str]:
-    """The files under a folder that git does not know. In a home folder, the hidden ones belong to applications."""
-    pending, at_home = [""], folder == resolved(Path(os.path.expanduser("~")))
+    """The files under a folder that has no git. In a home folder, hidden ones belong to programs."""
+    pending = [""]
+    at_home = folder == home_folder()
     while pending:
-        prefix, entries = pending.pop(), []
+        prefix = pending.pop()
+        entries = {}
         with contextlib.suppress(OSError):
-            entries = [entry for entry in os.scandir(folder / prefix) if not CACHE_NAME.fullmatch(entry.name)]
-        if prefix and any(entry.name in ("CACHEDIR.TAG", "pyvenv.cfg") for entry in entries):
+            entries = {entry.name: entry for entry in os.scandir(folder / prefix)}
+        if prefix and entries.keys() & {"CACHEDIR.TAG", "pyvenv.cfg"}:
             continue
-        for entry in entries:
-            if not entry.is_dir(follow_symlinks=False):
-                yield prefix + entry.name
-            elif prefix or not at_home or not re.fullmatch(r"\..*|Library|AppData", entry.name):
-                pending.append(f"{prefix}{entry.name}/")
-
-
-def files_under(folder: Path) -> Iterator[str]:
-    if not os.path.exists(folder / ".git"):
-        yield from walk(folder)
-        return
-    excludes = [f"--exclude={name}" for name in CACHES]
-    untracked = git(folder, "ls-files", "-oz", "--exclude-standard", *excludes)  # slow, so it runs meanwhile
-    tracked = git(folder, "ls-files", "-cz")()
-    yield from walk(folder) if tracked is None else tracked
-    yield from untracked() or []
-
-
-def stamps_of(folder: Path, names: Iterable[str]) -> dict[str, int]:
-    """For each file, a number that any write changes."""
-    stamps, base, handle = {}, os.path.join(folder, ""), None
-    with contextlib.ExitStack() as cleanup:
-        with contextlib.suppress(OSError):  # short paths are quicker, but Windows opens no folders
-            base, handle = "", os.open(folder, os.O_RDONLY)
-            cleanup.callback(os.close, handle)
-        for name in names:
-            try:
-                info = os.lstat(base + name, dir_fd=handle)
-            except OSError:
+        for name, entry in entries.items():
+            if name in CACHES or name.endswith(CACHE_ENDINGS):
                 continue
-            if not stat.S_ISDIR(info.st_mode):
-                stamps[name] = hash((info.st_ctime_ns, info.st_mtime_ns, info.st_size, info.st_ino))
-            elif os.path.exists(folder / name / ".git"):  # a submodule
-                inner = stamps_of(folder / name, files_under(folder / name))
-                stamps |= {f"{name.rstrip('/')}/{file}": stamp for file, stamp in inner.items()}
-    return stamps
+            if not entry.is_dir(follow_symlinks=False):
+                yield prefix + name
+            elif prefix or not at_home or not name.startswith((".", "Library", "AppData")):
+                pending.append(f"{prefix}{name}/")
+
+
+def untracked_in(folder: Path) -> Callable[[], bytes | None]:
+    patterns = [*CACHES, *(f"*{ending}" for ending in CACHE_ENDINGS)]
+    return git(folder, "ls-files", "-oz", "--exclude-standard", *(f"-x{name}" for name in patterns))
+
+
+def stamps_of(folder: Path, names: Iterable[str]) -> dict[str, Stamp]:
+    stamps: dict[str, Stamp] = {}
+    links = []
+    handle = (
+        None if sys.platform == "win32" else os.open(folder, os.O_RDONLY)
+    )  # short paths are quick
+    base = os.path.join(folder, "") if handle is None else ""
+    for name in names:
+        try:
+            stamp = stamp_of(os.lstat(base + name, dir_fd=handle))
+        except OSError:
+            continue
+        if stat.S_ISREG(stamp[MODE]):
+            stamps[name] = stamp
+        elif stat.S_ISLNK(stamp[MODE]):
+            stamps[name] = stamp
+            links += [f"{name}/"] if os.path.isdir(folder / name) else []
+        elif os.path.exists(folder / name / ".git"):  # a submodule
+            inner = names_in(git(folder / name, "ls-files", "-z")()) + names_in(
+                untracked_in(folder / name)()
+            )
+            stamps |= stamps_of(folder, [f"{name.rstrip('/')}/{file}" for file in inner])
+    if handle is not None:
+        os.close(handle)
+    behind = tuple(links)  # a folder that became a link no longer holds its files
+    return (
+        {name: stamp for name, stamp in stamps.items() if not name.startswith(behind)}
+        if links
+        else stamps
+    )
+
+
+def within_limits(names: Iterable[str], stamps: dict[str, Stamp]) -> list[str]:
+    """Those that one scan may read and keep, the most recently modified first."""
+    fitting = [name for name in names if stamps[name][SIZE] <= MAX_KEPT_FILE_BYTES]
+    fitting = sorted(fitting, key=lambda name: -stamps[name][MODIFIED])[:MAX_KEPT_FILES]
+    totals = itertools.accumulate(stamps[name][SIZE] for name in fitting)
+    return [name for name, total in zip(fitting, totals) if total <= MAX_KEPT_BYTES]
+
+
+def content_of(path: str, mode: int) -> bytes:
+    if stat.S_ISLNK(mode):
+        return os.fsencode(os.readlink(path))
+    with open(path, "rb", buffering=0) as file:
+        return file.read()
+
+
+def blobs(root: Path, digests: list[str]) -> Iterator[bytes | None]:
+    """The contents that git holds under these names."""
+    output = git(root, "cat-file", "--batch", feed="\n".join(digests).encode() + b"\n")() or b""
+    at = 0
+    while at < len(output):
+        start = output.index(b"\n", at) + 1
+        size = output[at:start].split()[-1]
+        at = start + int(size) + 1 if size.isdigit() else start
+        yield output[start : at - 1] if size.isdigit() else None
 
 
 class Watcher:
-    """Each scan charges what changed since the last one to an actor: "user", "tool" or "check"."""
+    """Each scan returns what changed since the one before, and has kept both sides of it."""
 
-    def __init__(self, places: Places, emit: Emit) -> None:
-        self.places, self.emit = places, emit
-        self.stamps: dict[str, int] = {}
-        self.digests: dict[str, int] = {}
+    def __init__(self, places: Places, store: Store, emit: Emit) -> None:
+        self.places = places
+        self.store = store
+        self.emit = emit
+        self.stamps: dict[str, Stamp] = {}
+        self.versions: dict[str, Version] = {}  # of the files that have been read
+        self.index = b""  # git's listing at the first scan, which stands in for the other files
+        self.tracked: list[str] = []
+        self.written: set[str] = set()  # by the file tools, which makes even an ignored file count
         self.young: set[str] = set()  # so new that another write could leave the stamp as it is
-        self.byproducts: set[str] = set()  # files that a check created
-        self.has_scanned = False
-        self.begin_turn()
-
-    def begin_turn(self) -> None:
-        self.original: dict[str, int | None] = {}  # the digest of each file before the turn's tools first changed it
-        self.journal: list[str] = []  # every change, by anyone; its length serves as a clock
-        self.generated: dict[str, int | None] = {}  # as `original`, for byproducts
-        self.idle = True  # a turn that scans nothing asks git nothing and saves nothing
-
-    def wake(self) -> None:
-        if self.idle:
-            self.idle = False
-            self.forget_tracked()
-
-    def forget_tracked(self) -> None:
-        """A byproduct that was added to git has become a project file."""
-        if self.byproducts:
-            self.byproducts -= set(git(self.root, "ls-files", "-cz")() or ())
-
-    def save_byproducts(self) -> None:
-        """With their stamps, so that a later process takes over only those that nobody has touched since."""
-        if self.idle:
-            return
-        if stamps := {name: self.stamps[name] for name in self.byproducts if name in self.stamps}:
-            with contextlib.suppress(OSError):
-                write_whole(self.places.own("byproducts"), json.dumps(stamps).encode(), 0o600)
+        self.scanned_at = 0
 
     @functools.cached_property
     def root(self) -> Path:
-        root, project = self.places.root, self.places.project
-        if (root / ".git").exists() and git(root, "ls-files", "-z", "--", ".git")() is None:
-            cure = f"If another user owns it, run: git config --global --add safe.directory {root}"
-            self.emit("notice", text=f"git is missing or refuses this repository, so .gitignore is not read. {cure}")
-        return project if root != project and is_ignored(project, ".") else root
+        """The repository, unless it ignores the project."""
+        project = self.places.project
+        is_ignored = (
+            self.places.root != project and git(project, "check-ignore", "-q", ".")() is not None
+        )
+        return project if is_ignored else self.places.root
+
+    @functools.cached_property
+    def indexed(self) -> dict[str, str]:
+        """The digests of the files that git tracked at the first scan."""
+        rows = (row.partition("\t") for row in names_in(self.index))
+        return {name: head.split()[2] for head, _, name in rows}
 
     def name_of(self, file: Path) -> str | None:
-        """None unless this is a project file, or would be one."""
-        if not file.is_relative_to(self.root):
-            return None
-        name = file.relative_to(self.root).as_posix()
-        if name in self.stamps:
-            return name
-        untracked_cache = in_cache(name) and not git(self.root, "ls-files", "-z", "--", name)()
-        return None if untracked_cache or is_ignored(self.root, name) else name
-
-    def digest(self, name: str, stamp: int) -> int:
-        with contextlib.suppress(OSError):
-            info = os.lstat(path := os.path.join(self.root, name))
-            if stat.S_ISREG(info.st_mode) and info.st_size <= MIB:
-                if info.st_mtime > time.time() - 2:
-                    self.young.add(name)
-                with open(path, "rb") as file:
-                    return hash((file.read(), info.st_mode)) if info.st_size else EMPTY_FILE
-        return stamp
-
-    def scan(self, actor: str) -> None:
-        self.wake()
-        new = stamps_of(self.root, files_under(self.root))
-        if not self.has_scanned:  # in a large project, most files are only ever known by their stamps
-            rest = dict(itertools.islice(new.items(), DIGESTS_PER_SCAN, None))
-            self.stamps, self.digests, self.has_scanned = rest | self.stamps, rest | self.digests, True
-            saved = pick(dict, next(json_lines(self.places.own_folder / "byproducts"), None))
-            self.byproducts |= {name for name, stamp in saved.items() if name in new and new[name] == stamp}
-            self.forget_tracked()
-        old, young, self.young = self.stamps, self.young, set()
-        suspects = [name for name, stamp in new.items() if old.get(name) != stamp]
-        for count, name in enumerate(suspects):
-            self.settle(actor, name, self.digest(name, new[name]) if count < DIGESTS_PER_SCAN else new[name])
-        for name in (young & new.keys()).difference(suspects):
-            self.settle(actor, name, self.digest(name, new[name]))
-        if suspects or len(old) > len(new):
-            for name in old.keys() - new.keys():
-                self.settle(actor, name, None)
-        self.stamps = new
-
-    def scan_file(self, actor: str, name: str | None) -> None:
-        if name:
-            self.wake()
-            self.stamps.pop(name, None)
-            self.stamps.update(stamps_of(self.root, [name]))
-            self.settle(actor, name, self.digest(name, self.stamps[name]) if name in self.stamps else None)
-
-    def settle(self, actor: str, name: str, digest: int | None) -> None:
-        before = self.digests.get(name)
-        if digest == before:
-            return
-        if digest is None:
-            del self.digests[name]
-        else:
-            self.digests[name] = digest
-        is_new = self.original.get(name, before) is None  # it did not exist before the turn
-        just_made = before is None or (is_new and before == EMPTY_FILE)  # as `(check) > log` leaves it
-        if just_made and (actor == "check" or (actor == "tool" and in_cache(name))):  # `git add` can bring a cache in
-            if is_new:  # one that was deleted first stays a project file, but does not make its check stale
-                self.byproducts.add(name)
-                self.generated.setdefault(name, self.original.pop(name, None))
-        elif name not in self.byproducts or (actor == "tool" and digest not in (None, EMPTY_FILE)):
-            self.byproducts.discard(name)
-            self.journal.append(name)
-            if actor != "user":
-                self.original.setdefault(name, before)
-        elif actor != "user":
-            self.generated.setdefault(name, before)
-
-    def changed(self, since: dict[str, int | None] | None = None) -> list[str]:
-        digests = self.original if since is None else since
-        return sorted(name for name, digest in digests.items() if self.digests.get(name) != digest)
+        return file.relative_to(self.root).as_posix() if file.is_relative_to(self.root) else None
 
     def shown(self, names: Iterable[str]) -> list[str]:
-        return [os.path.relpath(self.root / name, self.places.project).replace(os.sep, "/") for name in names]
+        if self.places.root == self.places.project:
+            return list(names)
+        return [
+            Path(os.path.relpath(self.root / name, self.places.project)).as_posix()
+            for name in names
+        ]
+
+    def has_git(self) -> bool:
+        return self.root != home_folder() and os.path.exists(self.root / ".git")
+
+    def listing(self) -> Iterator[str]:
+        if self.has_git():
+            untracked = untracked_in(self.root)  # this is slow, so it runs meanwhile
+            tracked = git(self.root, "ls-files", "-z")()
+            self.tracked = names_in(tracked)
+            yield from self.tracked
+            yield from names_in(untracked())
+            if tracked is not None:
+                return
+            if not self.scanned_at:
+                cure = f"If another user owns it, run: git config --global --add safe.directory {self.root}"
+                self.emit(
+                    Notice(
+                        f"git is missing or refuses this repository, so .gitignore is not read. {cure}"
+                    )
+                )
+        yield from walk(self.root)
+
+    def current_stamps(self) -> dict[str, Stamp]:
+        stamps = stamps_of(self.root, self.listing())
+        if own := self.name_of(self.places.user_folder):
+            stamps = {
+                name: stamp for name, stamp in stamps.items() if not name.startswith(f"{own}/")
+            }
+        if not self.stamps.keys() <= stamps.keys():  # what is no longer listed may only be ignored
+            links = [name for name, stamp in stamps.items() if stat.S_ISLNK(stamp[MODE])]
+            stamps |= stamps_of(self.root, [*(self.stamps.keys() - stamps.keys()), *links])
+        return stamps
+
+    def scan(self) -> list[Change]:
+        began = time.time_ns()
+        changes = self.rescan() if self.scanned_at else self.first_scan()
+        self.scanned_at = began
+        return changes
+
+    def first_scan(self) -> list[Change]:
+        has_git = self.has_git()
+        index = git(self.root, "ls-files", "-svz") if has_git else lambda: None
+        dirty = (
+            git(self.root, "diff-files", "--name-only", "-z", "--ignore-submodules")
+            if has_git
+            else index
+        )
+        changes = self.scan_files(list(self.stamps))  # those that the file tools have met
+        stamps = self.current_stamps()
+        self.index = index() or b""
+        differing = dirty()
+        unsure = stamps.keys() - self.stamps.keys()
+        is_small = (
+            len(stamps) <= SMALL_PROJECT_FILES
+            and sum(s[SIZE] for s in stamps.values()) <= SMALL_PROJECT_BYTES
+        )
+        if differing is not None and not is_small:
+            flagged = re.findall(
+                rb"\0[^H][^\t]*\t([^\0]*)", b"\0" + self.index
+            )  # git does not look at them
+            doubted = {*names_in(differing), *map(os.fsdecode, flagged)}
+            unsure = unsure.difference(self.tracked) | (unsure & doubted)
+        self.stamps = stamps
+        in_git = self.indexed if is_small else {}
+        self.versions |= dict.fromkeys(unsure.intersection(self.tracked), Version("", 0))
+        self.versions |= self.read(unsure, stamps, in_git)
+        return changes
+
+    def rescan(self) -> list[Change]:
+        stamps = self.current_stamps()
+        suspects = set(self.young)
+        if stamps != self.stamps:
+            suspects.update(
+                name for name, stamp in stamps.items() if self.stamps.get(name) != stamp
+            )
+            suspects.update(self.stamps.keys() - stamps.keys())
+        if any(name.endswith(".gitignore") for name in suspects):
+            self.adopt_unveiled(suspects, stamps)
+        return self.compare(suspects, stamps)
+
+    def adopt_unveiled(self, suspects: set[str], stamps: dict[str, Stamp]) -> None:
+        """A file that is no longer ignored was there before, so undo must not remove it."""
+        moved = {
+            self.stamps[name][INODE]
+            for name in suspects
+            if name not in stamps and name in self.stamps
+        }
+        listed = [name for name in suspects if name in stamps and name not in self.stamps]
+        old = [name for name in listed if stamps[name][CHANGED] < self.scanned_at - 20_000_000]
+        self.compare({name for name in old if stamps[name][INODE] not in moved}, stamps)
+
+    def scan_files(self, names: list[str]) -> list[Change]:
+        return self.compare(set(names), stamps_of(self.root, names))
+
+    def scan_before_writing(self, name: str) -> list[Change]:
+        is_known = name in self.stamps
+        self.written.add(name)
+        stamps = stamps_of(self.root, [name])
+        if name not in self.versions and stamps.get(name) == self.stamps.get(name):
+            self.versions |= self.read(stamps, stamps, {})  # more exact than git's copy
+        changes = self.compare({name}, stamps)
+        return changes if is_known else []
+
+    def compare(self, names: set[str], stamps: dict[str, Stamp]) -> list[Change]:
+        self.recall(
+            [
+                name
+                for name in names
+                if name in self.stamps and self.stamps[name] != stamps.get(name)
+            ]
+        )
+        before = {name: self.version(name) for name in names}
+        self.young -= names
+        versions = self.read(names & stamps.keys(), stamps, {})
+        for name in names:
+            self.versions.pop(name, None)
+            self.stamps.pop(name, None)
+            if name in stamps:
+                self.stamps[name] = stamps[name]
+                self.versions[name] = versions.get(name, Version("", 0))
+        changes = (Change(name, before[name], self.version(name)) for name in sorted(names))
+        return [change for change in changes if change.before != change.after]
+
+    def version(self, name: str) -> Version | None:
+        """As of the last scan."""
+        if name not in self.stamps:
+            return None
+        known = self.versions.get(name)
+        return (
+            known
+            if known and known.digest
+            else Version(f"stamp {hash(self.stamps[name])}", self.stamps[name][MODE])
+        )
+
+    def read(
+        self, names: Iterable[str], stamps: dict[str, Stamp], in_git: dict[str, str]
+    ) -> dict[str, Version]:
+        versions = {}
+        recently = time.time_ns() - 2_000_000_000
+        for name in within_limits(names, stamps):
+            with contextlib.suppress(OSError):
+                data = content_of(os.path.join(self.root, name), stamps[name][MODE])
+                versions[name] = Version(digest_of(data), stamps[name][MODE])
+                if versions[name].digest != in_git.get(name):
+                    self.store.keep(versions[name].digest, data)
+                if stamps[name][CHANGED] > recently:
+                    self.young.add(name)
+        return versions
+
+    def recall(self, names: list[str]) -> None:
+        """Keeps what these files held, where only git has it. Its size shows whether git's copy is
+        the same, or needs the CRLF that git took out."""
+        names = [name for name in names if name not in self.written and name in self.indexed]
+        names = [
+            name
+            for name in names
+            if name not in self.versions or self.versions[name].digest == self.indexed[name]
+        ]
+        names = within_limits(names, self.stamps)
+        for name, blob in zip(names, blobs(self.root, [self.indexed[name] for name in names])):
+            for data in () if blob is None else (blob, blob.replace(b"\n", b"\r\n")):
+                if len(data) == self.stamps[name][SIZE]:
+                    self.versions[name] = Version(digest_of(data), self.stamps[name][MODE])
+                    self.store.keep(self.versions[name].digest, data)
+
+    def text(self, version: Version | None) -> str | None:
+        """None if it is binary or was not kept."""
+        data = self.store.content(version.digest) if version else b""
+        return None if data is None or b"\0" in data[:8192] else data.decode(errors="replace")
+
+    def diff(self, change: Change) -> list[str] | None:
+        before = self.text(change.before)
+        after = self.text(change.after)
+        return None if before is None or after is None else numbered_diff(before, after)
+
+    def frozen(self) -> bytes:
+        """What a later process needs to see what a command did, if this one is killed."""
+        versions = {name: tuple(version) for name, version in self.versions.items()}
+        return marshal.dumps((self.stamps, versions, self.index, self.scanned_at), 2)
+
+    def changes_since(self, frozen: bytes) -> list[Change]:
+        earlier = Watcher(self.places, self.store, ignore)
+        earlier.stamps, versions, earlier.index, earlier.scanned_at = marshal.loads(frozen)
+        earlier.versions = {name: Version(*version) for name, version in versions.items()}
+        return earlier.scan()
 
 
-# ━━ 10 Kinds of command ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
-# Pure. A command is a "look" (it writes nothing), a "change" (it may, and proves nothing) or a "check" (anything else).
+# ==== 17 Undo ====
+# Writes down what each turn's tools change, as it happens, and takes it back on request.
 
-LOOKS = r"""(?x) echo|printf|cat|ls|tree|head|tail|less|more|[ef]?grep|rg|ag|wc|pwd|cd|pushd|popd|true|false|:|test
-    |\[\[?|stat|file|du|df|which|whereis|type|hash|whoami|id|uname|hostname|date|printenv|export|unset|set|shopt|local
-    |declare|read|readonly|alias|umask|ulimit|exit|return|break|continue|shift|let|sleep|wait|jobs|disown|p?kill|killall
-    |ps|pgrep|lsof|ss|netstat|free|nproc|seq|yes|expr|bc|cut|tr|uniq|nl|tac|rev|paste|column|fold|od|xxd|hexdump|strings
-    |base64|diff|cmp|comm|jq|basename|dirname|realpath|readlink|(md5|sha\d*|ck)sum|man|clear|for|case|select|eval|bat"""
-CHANGES = r"""(?x) cp|mv|rm|rmdir|mkdir|mktemp|touch|ln|ch(mod|own|grp)|tee|dd|truncate|patch|ed|ex|vim?|nano|install
-    |rsync|tar|wget|(un|g|gun)?zip|dos2unix|unix2dos|rename|trap|source|\.|apt(-get)?|dpkg|dnf|yum|apk|pacman|brew|gh
-    |pipx?[\d.]*|nvm|pyenv|rustup|virtualenv|venv|ensurepip|deactivate|mapfile"""
+UNKNOWN = Version("unknown", 0)  # a kill left open whether a command or the user made this version
+
+
+class Journal:
+    """One turn's changes, in memory and in the store."""
+
+    def __init__(self, name: str, store: Store) -> None:
+        self.name = name
+        self.store = store
+        self.changes: dict[str, Change] = {}
+        self.branch: str | None = None
+        self.has_begun = False
+        self.running = False  # a command has started, and what it did is not yet written down
+        self.settled = False  # the turn was not cut short, or a later one checked its changes
+        for record in json_lines(store.turns / name):
+            with contextlib.suppress(TypeError, ValueError):  # a damaged record
+                self.apply(pick(dict, record))
+
+    def apply(self, record: Json) -> None:
+        self.has_begun = True
+        self.branch = record.get("branch", self.branch)
+        self.running = record.get("running", self.running)
+        self.settled = record.get("settled", self.settled)
+        for name, before, after in record.get("changes", ()):
+            self.changes[name] = Change(
+                name, before and Version(*before), after and Version(*after)
+            )
+            if before == after:
+                del self.changes[name]
+
+    def record(self, **record: Any) -> None:
+        self.store.log(self.name, record)
+        self.apply(record)
+
+    def since_start(self, change: Change) -> Change:
+        """From the turn's start, or from what the user saved in between, which undo must not drop."""
+        earlier = self.changes.get(change.name)
+        return (
+            change._replace(before=earlier.before)
+            if earlier and earlier.after == change.before
+            else change
+        )
+
+    def add(self, changes: list[Change]) -> None:
+        self.record(changes=[self.since_start(change) for change in changes], running=False)
+
+
+class Undone(NamedTuple):
+    restored: list[str]
+    left: list[str]  # each with the reason
+    aside: Path  # holds what was replaced, and the earlier versions of what was left
+
+
+class History:
+    """The turns of one session that changed files."""
+
+    def __init__(self, session_id: str, watcher: Watcher) -> None:
+        self.session_id = session_id
+        self.watcher = watcher
+        self.store = watcher.store
+        self.journals = self.stored(f"{session_id}.*.jsonl")
+        self.current = Journal("none", self.store)
+        self.has_frozen = False
+
+    def stored(self, pattern: str) -> list[Journal]:
+        return [Journal(path.name, self.store) for path in sorted(self.store.turns.glob(pattern))]
+
+    def branch(self) -> str | None:
+        output = (
+            git(self.watcher.root, "branch", "--show-current")() if self.watcher.has_git() else None
+        )
+        return None if output is None else os.fsdecode(output).strip()
+
+    def begin_turn(self) -> None:
+        self.recover()
+        self.current = Journal(f"{self.session_id}.{time.time_ns()}.jsonl", self.store)
+        self.has_frozen = False
+
+    def open(self) -> Journal:
+        """A turn that only looks never gets here, and costs nothing."""
+        if not self.current.has_begun:
+            self.journals.append(self.current)
+            self.current.record(branch=self.branch())
+        return self.current
+
+    def before_command(self, user_changed_files: bool) -> None:
+        if user_changed_files or not self.has_frozen:
+            self.store.save(f"{self.current.name}.view", self.watcher.frozen())
+            self.has_frozen = True
+        self.open().record(running=True)
+
+    def before_write(self, change: Change) -> None:
+        """Only on disk, in case of a kill. What really happened is added afterwards."""
+        self.store.log(self.current.name, {"changes": [self.open().since_start(change)]})
+
+    def end_turn(self, cut_short: bool, verified: bool) -> None:
+        for journal in self.journals:
+            if not journal.settled and (verified or (journal is self.current and not cut_short)):
+                journal.record(settled=True)
+        if self.current.has_begun:
+            self.tidy(self.current)
+            self.store.prune()
+
+    def tidy(self, journal: Journal) -> None:
+        if not journal.running:
+            self.store.forget(f"{journal.name}.view")
+            if not journal.changes:
+                self.store.forget(journal.name)
+                self.journals.remove(journal)
+
+    def recover(self) -> None:
+        """Finds what a command did that the program did not live to see. Only a missing file is sure."""
+        for journal in [journal for journal in self.journals if journal.running]:
+            found = []
+            with contextlib.suppress(OSError, ValueError, EOFError, TypeError):
+                found = self.watcher.changes_since(
+                    (self.store.turns / f"{journal.name}.view").read_bytes()
+                )
+            changes = []
+            for name, before, after in found:
+                earlier = journal.changes.get(name, Change(name, before, before))
+                if after != earlier.after:
+                    changes.append(Change(name, earlier.before, after and UNKNOWN))
+            journal.record(changes=changes, running=False)
+            self.tidy(journal)
+
+    def unchecked(self) -> list[Change]:
+        """What turns that were cut short have changed, and is still there."""
+        befores: dict[str, Version | None] = {}
+        for journal in self.journals:
+            for name, before, after in (
+                () if journal.settled or journal is self.current else journal.changes.values()
+            ):
+                if before or after != UNKNOWN:  # a file that is new since a kill may be the user's
+                    befores.setdefault(name, before)
+        now = self.versions_now(list(befores))
+        changes = [Change(name, before, now.get(name)) for name, before in befores.items()]
+        return [change for change in changes if not alike(change.before, change.after)]
+
+    def versions_now(self, names: list[str]) -> dict[str, Version | None]:
+        """Seen through a watcher of its own, so that the turn's still notices every change."""
+        watcher = Watcher(self.watcher.places, self.store, ignore)
+        return {change.name: change.after for change in watcher.scan_files(names)} if names else {}
+
+    def latest(self) -> Journal:
+        if not self.journals:  # a command may have removed the session's file just before a kill
+            sessions = " ".join(
+                path.name for path in self.watcher.places.private_files("sessions/*")
+            )
+            unfinished = [journal for journal in self.stored("*.jsonl") if journal.running]
+            self.journals = [
+                journal for journal in unfinished if journal.name.partition(".")[0] not in sessions
+            ]
+        self.recover()
+        if not self.journals:
+            raise Failure(
+                f"No turn of this session has changed files in the last {KEEP_DAYS} days."
+            )
+        return self.journals[-1]
+
+    def undo(self) -> Undone:
+        journal = self.latest()
+        if journal.branch is not None and self.branch() not in (journal.branch, None):
+            began_on = f"branch {journal.branch}" if journal.branch else "a detached HEAD"
+            raise Failure(
+                f"Nothing was undone: that turn began on {began_on}, and git is no longer there."
+            )
+        folder = f"undone/{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
+        undone = Undone([], [], self.store.folder / folder)
+        now = self.versions_now(list(journal.changes))
+        may_retry = False
+        # What the turn created goes first, because it may stand where something else must come back.
+        for change in sorted(
+            journal.changes.values(), key=lambda change: change.before is not None
+        ):
+            [shown] = self.watcher.shown([change.name])
+            try:
+                obstacle = self.take_back(change, now.get(change.name), folder)
+            except OSError as error:
+                obstacle = cause(error)
+                may_retry |= error.errno in (errno.ENOSPC, errno.EDQUOT)
+            if obstacle:
+                undone.left.append(f"{shown} ({obstacle})")
+            else:
+                undone.restored.append(shown)
+        if not may_retry:
+            journal.changes.clear()
+            self.tidy(journal)
+        return undone
+
+    def take_back(self, change: Change, now: Version | None, folder: str) -> str:
+        """Returns why it could not, if so."""
+        if now == change.before:
+            return ""
+        data = self.store.content(change.before.digest) if change.before else None
+        if change.before and data is None:
+            return "its earlier content could not be kept"
+        if not alike(now, change.after):
+            if data is not None:
+                self.store.set_aside(f"{folder}/earlier/{change.name}", data)
+            return (
+                "a command was cut short, so who changed it is unknown"
+                if change.after == UNKNOWN
+                else "changed since"
+            )
+        mode = change.before.mode if change.before else 0
+        self.store.put_back(
+            self.watcher.root / change.name, data, mode, f"{folder}/replaced/{change.name}"
+        )
+        return ""
+
+
+# ==== 18 Command lines ====
+# Pure. A generous guess at what a line's commands are, for receipts. Permission never uses it.
+
+LOOKING = word_set("""echo printf cat ls tree head tail less grep egrep rg wc pwd cd true false :
+    test [ [[ stat file du which type date export unset set read sleep wait kill pkill ps pgrep seq
+    yes cut tr nl od diff cmp jq basename dirname realpath command for exit fi done esac }""")
+WRITING = word_set("""cp mv rm rmdir mkdir mktemp touch ln chmod chown tee dd truncate patch rsync
+    tar wget unzip uniq source . eval trap apt apt-get brew gh pip pip3 conda venv black isort
+    gofmt prettier""")
 WRITES_IF = {
-    "sed": r"\s(-\w*i|--in-place)|[\s/']w ",
-    "awk": r"inplace|system",
+    "sed": r"\s(-\w*i|--in-place)|[\s/;\dg$]w ",
+    "awk": r"inplace|system|print[^}]*[>|]",
     "sort": r"\s(-\w*o|--output)",
     "find": r"\s-(delete|exec|ok|fprint)",
-    "git": r"^git (?!(--no-pager )?(status|diff|log|show|grep|blame|ls-files|rev-parse)\b)",
+    "git": r"--output|^git (?!(status|diff|log|show|grep|blame|ls-files)\b)",
 }
-HOUSEKEEPING = r"""(?x) (npm|pnpm|yarn|bun|uv|poetry|pipenv|cargo|go|gem|bundle|composer|conda|\w*mamba|dotnet)
-    (\ -\S+)*\ (i|ci|(un)?install|add|remove|update|upgrade|sync|lock|init|new|create|get|fetch|restore|mod|pip|venv|env
-        |activate|list|ls|show|info|view|tree|version|help|clean|config)(\ |$)
-    | yarn$ | (npm|yarn|pnpm)\ run$ | make(\ (clean|install|help))+$ | make\ -n\b | (perl|ruby)\ -[alw0]*[pni]\S*\ \S
-    | (black|isort|gofmt|rustfmt|prettier|clang-format|autopep8|(ruff|cargo|go)\ (format|fmt))\b(?!.*\ --check)"""
-ONLY_ASKS = r"""(?x) \ --(version|help|collect-only|co|fixtures|setup-plan|dry-run|list|listTests|no-run)(\ |$)
-    | ^(?!.*test)\S+\ -([vVh]|version)$"""
-WRAPPERS = r"""(?x) ^( [A-Za-z_]\w*\+?=\S*(\ |$) | ( env|time|timeout|nice|nohup|setsid|sudo|command|builtin|exec|stdbuf
-    |npx|xargs|(uv|poetry|pipenv)\ run|(\S*/)?python[\d.]*\ (-[A-Za-z]\ )*?-m ) (\ (-\S*|\d\S*|KILL|{}))* (\ |$) )*"""
-SYSTEM_FOLDER = r"/(usr|bin|sbin|opt)/|.*(env\w*|/\.\w+)/bin/"  # elsewhere, a program named `test` is the project's own
-SHELL = r"(ba|da|z|k)?sh"
-SCRIPT_OPTIONS = {  # how each program is given a script on its command line
-    SHELL: r"-\w*c\w*",
-    r"python[\d.]*": r"-[A-Za-z]?c",
-    "node|bun|deno": r"-p?e|-p|-*eval|--print",
-    "perl|ruby": r"-[A-Za-z]?[eE]",
-    "php": "-r",
-}
-IDLE_MODULES = r"""(?x) (node_)?(sys|os|io|time|datetime|re|json|math|random|string|textwrap|pprint|glob|shutil|pathlib
-    |platform|collections|itertools|functools|typing|fs|path|strict|warnings)"""
-TOKEN = r"""(?P<redirect>\d{0,3}[<>]&[\d-]+)|(?P<file>(?:\d{0,3}|&)[<>]{1,3}[|-]? *)?"""
-TOKEN += r"""(?P<word>(?:[^\s'"\\;&|()<>]|\\.|'[^']*'|"(?:[^"\\]|\\.)*")+)|(?P<operator>&&|[;&|()\n])"""
-NAMES_A_TEST = r"(?i)(?<!la)(?<!con)test|(?<!in)(?<!re)spec(?![it])|check(?!out|sum|point)|\b(jest|mocha|tox|nox)\b"
-NAMES_A_TEST += r"|\bnpm t\b"
-NAMES_DATA = r"\S+://\S+|\S+\.(txt|csv|json|log|db)\b"
-ONLY_COMPILES = r"""(?x) py_compile | compileall | \ -c\ .import\ [\w., ]+.$
-    | ^(cargo\ check | node\ (--check|-c) | (ba)?sh\ -n | g?cc | g\+\+ | clang\S* | javac | tsc)(\ |$)"""
-HERE_DOCUMENT = r"(?s)(?<!<)<<-? *['\"]?(\w+)[^\n]*\n(.*?)(?:\n\s*\1\s*)?$"
-REDIRECTS_TO_FILE = r">(?!\s*(?:&[\d-]|/dev/null))"
-SUBSTITUTION = r"[$<>]\(|`"
+PACKAGERS = word_set("npm pnpm yarn bun uv poetry cargo go gem bundle make ruff")
+HOUSEKEEPING = word_set("i ci install add remove update sync init new get mod pip clean fmt format")
+ONLY_ASKS = word_set("--version -V --help --collect-only --co --no-run --list")
+KEYWORDS = word_set("if then elif else while until do { !")
+WRAPPERS = word_set("env time timeout nice nohup sudo exec xargs npx")
+SHELLS = word_set("sh bash zsh")
+INTERPRETERS = word_set("python node deno bun ruby perl")
+SCRIPT_OPTIONS = word_set("-c -e -p --eval -pe -pi -lc -")
+TEST_WORDS = (
+    "test",
+    "spec",
+    "check",
+    "pytest",
+    "unittest",
+    "runtest",
+    "vitest",
+    "jest",
+    "mocha",
+    "tox",
+)
+ONLY_BUILDS = (
+    "py_compile",
+    "compileall",
+    "tsc",
+    "mypy",
+    "ruff",
+    "flake8",
+    "eslint",
+    "gcc",
+    "cargo check",
+    "node --check",
+)
+
+HERE_DOCUMENT = r"""(?sm)(?<!<)<<-? *\\?['"]?(\w+)['"]?([^\n]*)\n(.*?)(?:^\s*\1 *$|\Z)"""
+QUOTED = r"""(?s:'[^']*'|"(?:[^"\\]|\\.)*")"""
+SUBSTITUTION = r"[$<>]\((?:[^()]|\([^()]*\))*\)|`[^`]*`"
+TOKEN = rf"""(?xs) (?<![^\s;]) \#[^\n]* | \d?[<>]&[\d-]
+    | (?P<redirect> [\d&]?[<>]{{1,3}}\|? (?!\() [ \t]* )?
+      (?P<word> (?: {SUBSTITUTION} | {QUOTED} | [^\s'"\\;&|()<>] | \\. )+ )
+    | (?P<joint> && | \|[|&]? | [;&()\n] )"""
 
 
-def simple_commands(line: str) -> tuple[list[list[str]], bool]:
-    """The words of each command in a line, less redirections, and whether one exit status speaks for them all."""
-    line, commands, plain = line.replace("\\\n", " ").strip().rstrip(";"), [list[str]()], True
-    for token in re.finditer(TOKEN, line):
-        if token["operator"]:
-            plain &= token["operator"] in ("&&", "(", ")")
-            commands.append([])
-        elif token["word"] and not token["file"]:
-            commands[-1].append(token["word"])
-    return [words for words in commands if words], plain and not re.search(SUBSTITUTION + r"|(^|[\s(])! ", line)
+class Kind(enum.Enum):
+    LOOK = enum.auto()  # it writes nothing
+    WRITE = enum.auto()  # it may write, and proves nothing
+    CHECK = enum.auto()
+    SCRIPT = enum.auto()  # an inline script that asserts
+    OPAQUE = enum.auto()  # it holds a check whose status it need not pass on
 
 
-def unquoted(word: str) -> str:
-    parts = r"""(?s)'([^']*)'|"((?:[^"\\]|\\.)*)"|\\(.)"""
-    return re.sub(parts, lambda part: part[1] or part[3] or re.sub(r'\\(["\\])', r"\1", part[2] or ""), word)
+class Command(NamedTuple):
+    joint: str  # the operators before it, such as "&&" or ");"
+    text: str  # as written, less redirections
+    words: list[str]  # the program and its arguments, less whatever only launches it
+    kind: Kind
 
 
-def bare_code(code: str) -> str:
-    """An inline script without its comments, and with each string reduced to one word."""
-    literal = r"""(?s)'((?:[^'\\]|\\.)*)'|"((?:[^"\\]|\\.)*)"|#[^\n]*"""
-    return re.sub(literal, lambda found: re.sub(r"\W", "_", found[1] or found[2] or ""), code)
+def family_of(program: str) -> str:
+    return os.path.basename(program).rstrip("0123456789.") or program
 
 
-def modules_in(code: str) -> list[str]:
-    code = re.sub(r"(\bfrom +[\w.]+) +import\b", r"\1;", bare_code(code))
-    lists = re.findall(r"\b(?:from|import|require\w*|include|use|__import__)[ (]+([\w.]+(?: *, *[\w.]+)*)", code)
-    return re.findall(r"(?<![\w.])\w+", " ".join(lists))
+def without_launchers(words: list[str]) -> list[str]:
+    while words:
+        if words[0] in KEYWORDS or (words[0].partition("=")[0].isidentifier() and "=" in words[0]):
+            words = words[1:]
+        elif words[0] in WRAPPERS:
+            words = list(itertools.dropwhile(lambda word: word[:1] in "-{0123456789", words[1:]))
+        elif words[:2] in (["uv", "run"], ["poetry", "run"]):
+            words = words[2:]
+        elif family_of(words[0]) == "python" and "-m" in words[:3]:
+            words = words[words.index("-m") + 1 :]
+        else:
+            return [os.path.basename(words[0]) if words[0][:1] == "/" else words[0], *words[1:]]
+    return [":"]
 
 
-def script_kind(code: str) -> str:
-    """An inline script is a check if it loads, parses or starts something, beyond printing, reading and writing."""
-    runs = re.search(r"\b(exec\w*|eval|compile|system|popen|loads?|parse|fetch) ?\(", bare_code(code))
-    loads = not all(re.fullmatch(IDLE_MODULES, module) for module in modules_in(code))
-    writes = re.search(r"""write_text|writeFile|open\(([^()]|\([^()]*\))*['"][wax]b?['"]""", code)
-    edits = writes and not re.search(r"assert|tempfile|/tmp/", code)
-    only_asks = re.fullmatch(r"import \w+; ?print\(\w+\.__version__\)", code)
-    return "check" if (runs or loads) and not (edits or only_asks) else "change"
+def names_a_test(words: list[str]) -> bool:
+    pieces = re.findall(r"[a-z]+|[A-Z][a-z]*", " ".join(words))
+    is_named = any(piece.lower().startswith(TEST_WORDS) for piece in pieces)
+    return is_named and not " ".join(words).startswith(ONLY_BUILDS)
 
 
-def line_kind(line: str, depth: int = 0) -> str:
-    """For a line that the tracer cannot see into. It is "opaque" if a check in it could fail unseen."""
-    commands, plain = simple_commands(line)
-    keywords = r"^((if|then|else|elif|fi|while|until|do|done|esac|[{}!])( |$))*"
-    kinds = {command_kind(re.sub(keywords, "", " ".join(words)), depth=depth + 1) for words in commands}
-    if "opaque" in kinds or "check" in kinds:
-        return "check" if plain and "opaque" not in kinds else "opaque"
-    return "change"
+def kind_of_program(words: list[str]) -> Kind:
+    program = words[0]
+    if program in WRITES_IF:
+        return Kind.WRITE if re.search(WRITES_IF[program], " ".join(words)) else Kind.LOOK
+    if program in LOOKING or (program in ("source", ".") and words[-1].endswith("/activate")):
+        return Kind.LOOK
+    keeps_house = (
+        program in PACKAGERS and HOUSEKEEPING.intersection(words[1:2]) and "test" not in words
+    )
+    is_check = not (program in WRITING or keeps_house or ONLY_ASKS.intersection(words))
+    return Kind.CHECK if is_check else Kind.WRITE
 
 
-def program_words(text: str) -> list[str]:
-    """A simple command's words, less its substitutions and whatever only wraps the program: env, timeout, npx."""
-    for _ in range(4):  # substitutions report for themselves
-        text = re.sub(r"[$<>]\([^()]*\)|\$\(\([^()]*\)\)|`[^`]*`", "_", text)
-    commands = [] if text.startswith("((") else simple_commands(text)[0]
-    words = [unquoted(word) for word in commands[0]] if commands else []
-    joined = re.sub(r"^/(usr|bin|sbin|opt)/(\S*/)?", "", " ".join(re.sub(r"\s", "_", word) for word in words))
-    count = 0 if joined.startswith("command -") else len(re.sub(WRAPPERS, "", joined).split())
-    return words[-count:] if count else [":"]
+def kind_of_line(line: str) -> Kind:
+    """For a line inside a command, of which only one status comes out."""
+    commands = commands_in(line)
+    kinds = {command.kind for command in commands}
+    if kinds <= {Kind.LOOK, Kind.WRITE}:
+        return Kind.WRITE if Kind.WRITE in kinds else Kind.LOOK
+    is_chain = all(command.joint in ("", "&&") and command.text[:1] != "!" for command in commands)
+    return Kind.CHECK if is_chain and Kind.OPAQUE not in kinds else Kind.OPAQUE
 
 
-def inline_script(text: str, words: list[str], piped: str = "") -> tuple[str, str | None]:
-    """The shell or interpreter in a command, whatever launches it, with the script that it is given in place of a file.
-    `piped` is the line that feeds the command through a pipe, if one does."""
-    document = re.search(HERE_DOCUMENT, text)
-    candidates = words[: 1 if re.search(NAMES_A_TEST, words[0]) else 50]  # a test runner's arguments are only paths
-    for (at, word), (programs, option) in itertools.product(enumerate(candidates), SCRIPT_OPTIONS.items()):
-        if not re.fullmatch(programs, word.rpartition("/")[2]):
+def kind_of_check(words: list[str], document: str) -> Kind:
+    """A shell or interpreter that is given a script in place of a file is judged by that script."""
+    for at, word in enumerate(words):
+        if family_of(word) not in SHELLS | INTERPRETERS:
             continue
-        other_option = re.compile(rf"(?!(?:{option})$|-m|--test)(-\S+|pipefail|ignore)")
-        rest = list(itertools.dropwhile(other_option.fullmatch, words[at + 1 :]))
-        if rest and re.fullmatch(option, rest[0]):
-            return programs, "".join(rest[1:2])
-        if rest[:1] in ([], ["-"]) and document:
-            return programs, document[2]
-        reads_file = re.search(r"^xargs | < ", text) or re.search(r"\bcat [^<]", piped)
-        if rest[:1] in ([], ["-"]) and not at and not reads_file:
-            return programs, "" if programs == SHELL else unquoted(piped)
-    return "", None
-
-
-def command_kind(text: str, piped: str = "", depth: int = 0) -> str:
-    words = program_words(text)
-    program = words[0].rpartition("/")[2]
-    line = " ".join([program, *words[1:]])
-    known = words[0] == program or re.match(SYSTEM_FOLDER, words[0])
-    if program == "find" and (run := re.search(r" -exec (.*) \{\} \+$", line)):  # with +, find fails if it does
-        return command_kind(f"{run[1]} file")
-    if known and (re.fullmatch(LOOKS, program) or (program in WRITES_IF and not re.search(WRITES_IF[program], line))):
-        return "change" if re.search(REDIRECTS_TO_FILE, text) or len(text) > 2000 else "look"  # a long one may be cut
-    if (known and (re.fullmatch(CHANGES, program) or program in WRITES_IF)) or re.match(HOUSEKEEPING, line):
-        return "look" if re.fullmatch(r"(source|\.) \S*/activate", line) else "change"
-    interpreter, script = inline_script(text, words, piped)
-    if script is not None and depth < 5:
-        return line_kind(script, depth) if interpreter == SHELL else script_kind(script)
-    launched = (not known or " -m " in text) and "--version" not in words
-    own_code = launched or re.search(r"\.(py|js|ts|rb|sh) ", line)  # the project's program runs even for --help
-    return "change" if re.search(ONLY_ASKS, line) and (names_a_test(text) or not own_code) else "check"
-
-
-def names_a_test(text: str) -> bool:
-    """Of an inline script, only the project's modules that it loads count."""
-    interpreter, script = inline_script(text, program_words(text))
-    if script and interpreter != SHELL:
-        text = " ".join(set(modules_in(script)) - {"pytest", "unittest"})
-    words = (word for word in text.split() if not re.match(NAMES_DATA, word))
-    return bool(re.search(NAMES_A_TEST, " ".join(words)))
-
-
-# ━━ 11 Tracing ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
-# Records each simple command of a line from bash's own reports: its kind, how it ended, what had changed before it.
-
-PIPE = r"(?<![|>])\|(?!\|)"
-BACKGROUND_PIPE = PIPE + r"[^;\n]*[^&>|]&(?![&>])"
-SETS_NO_STATUS = r"(?:for|case|select|eval) "
-ESCAPE_SEQUENCE = r"\x1b(?:\[[0-?]*[ -/]*[@-~]|[\]P^_][^\x07\x1b\n]*(?:\x07|\x1b\\)?|[ -/]*[0-~])"
-POLL = r"curl [^$]*"  # a loop may repeat it until a server is up; with a variable, each try is another request
-INESSENTIAL = r"^(timeout \S+|time) |(?<=^python)3| (-[qvx]+|--tb=\w+)(?= |$)"  # spellings of one command
-GROUP_START, GROUP_END = r"[;&|\n] *([{(]|(if|for|while|until|case) )", r"([})]|done|fi|esac) *"
-REDIRECTED_GROUP = rf"(?s){GROUP_START}.{{0,4000}}?{GROUP_END}{REDIRECTS_TO_FILE}"
-SHOWS_A_FILE = r"(cat|tail|head|grep|sed) "
-SAVES_OUTPUT = rf"{REDIRECTS_TO_FILE}|\btee "  # then a file that is shown may be the check's own output
-MAX_REPORTS, MAX_SCANS = 20_000, 16  # for one call; a long loop must not crawl
-
-# Before each simple command, and when a shell or subshell ends, bash reports on descriptor 198 and waits for a byte on
-# 199. A subshell's name is its parent's plus where it was forked. Once nobody answers, it stops reporting.
-# The empty ERR trap keeps a subshell from replacing itself with its last command, whose status would be lost.
-TRACER = r"""
-__shell=top __depth=0 __count=0;
-__report() {
-    [[ ${__off-} ]] && return 0;
-    case $1 in ''|main|environment|"$0") ;; *) return 0;; esac;
-    local IFS=' ' text=${3:0:8000} job answer;
-    if [[ $- = *u* ]]; then set +u; job=$!; set -u; else job=$!; fi;
-    if (( BASH_SUBSHELL > __depth )); then
-        __shell=$__shell/$__count.$((BASH_SUBSHELL - __depth)).${BASHPID-$RANDOM} __depth=$BASH_SUBSHELL __count=0;
-        trap "$__ending" EXIT;
-    fi;
-    __count=$((__count + 1)) text=${text//$'\n'/$'\2'};
-    printf '%s\1%s\1%s\1%s\1%s\1%s\1%s\0' "$__shell" "${__end-}" "$2" "$job" "${*:4:$#-4}" "${PWD-}" "$text" >&198 &&
-        read -r -n 1 -u 199 answer && [[ $answer = y && ! ${__end-} ]] || __off=1;
-};
-__call='{ __report "${BASH_SOURCE-}" "${FUNCNAME-}" "$BASH_COMMAND" "${PIPESTATUS[@]-0}" "$_"; }';
-__ending=$__call' 2>"${__end:=/dev/null}"';
-trap "$__ending" EXIT; trap '#' ERR; set -ET; trap "$__call 2>/dev/null" DEBUG"""
-
-
-class Command:
-    """One simple command, as reported just before it ran; `statuses` are still those of the pipeline before it."""
-
-    def __init__(self, text: str, folder: str = "", statuses: str = "0", job: str = "", function: str = "") -> None:
-        self.text, self.job, self.function = text, job, function
-        self.name = text if "\n" in text else re.sub(r" (\d*|&)(>>?|>&) ?[^\s'\"]+(?=$| \d*>)", "", text)
-        self.key = (folder, re.sub(INESSENTIAL, "", self.name))  # what makes two runs the same command
-        self.statuses = [int(status) for status in re.findall(r"\d+", statuses)] or [0]
-        self.kind = "look"
-        self.status: int | None = None  # None while nobody has seen it end
-        self.piped = self.detached = self.is_test = False
-        self.clock = self.offset = 0  # the length of the watcher's journal, and of the output, when it started
-
-
-class Output:
-    """The head and tail of any amount of output."""
-
-    def __init__(self, room: int) -> None:
-        self.room, self.head, self.tail, self.size = room, b"", b"", 0
-
-    def add(self, data: bytes) -> None:
-        wanted, kept = self.room // 3 - len(self.head), self.room - self.room // 3
-        self.head += data[:wanted]
-        self.tail = (self.tail + data[max(wanted, len(data) - kept) :])[-kept:]
-        self.size += len(data)
-
-    def text(self, end: int = sys.maxsize) -> str:
-        """What is kept of the first so many bytes."""
-        left_out = self.size - len(self.head) - len(self.tail)
-        gap = f"\n[… {left_out:,} bytes left out …]\n".encode() if left_out else b""
-        kept = self.head[:end] + gap + self.tail[: max(end - len(self.head) - left_out, 0)]
-        text = re.sub(ESCAPE_SEQUENCE, "", kept.decode(errors="replace"))
-        if "\r" in text:  # a progress bar keeps its last state
-            text = "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in text.split("\n"))
-        return hide(re.sub(r"[\x00-\x08\x0b-\x1f\x7f]", "", text))
-
-
-class Trace:
-    """Takes the tracer's reports. The shell waits meanwhile, so a scan of the files falls exactly between commands."""
-
-    def __init__(self, line: str, watcher: Watcher, output: Output) -> None:
-        self.line, self.watcher, self.output = line, watcher, output
-        self.commands: list[Command] = []
-        self.shells: dict[str, list[Command]] = {}  # the same, by the shell or subshell that ran them
-        self.forks: dict[str, list[str]] = {}  # the subshells of each
-        self.endings: dict[str, Command] = {}
-        self.actor, self.scans = "user", 0  # who has been acting since the last scan, and how many there were
-        self.whole = True  # whether every status can be placed
-        self.after_pipes = re.findall(rf"{PIPE}&?\s*([^\s;&|)]+)", line)  # programs that stand behind a pipe
-        self.filters: list[str] = []  # those of them that may still follow in the last check's pipeline
-        self.files_from = sys.maxsize  # the offset at which a file was first shown after the last check
-        self.group_writes = False  # whether a group after the last check writes to a file
-        if re.search(REDIRECTS_TO_FILE, line):  # `{ ...; } > file` writes before anything is reported
-            self.hand_over("tool")
-
-    def hand_over(self, actor: str) -> None:
-        """Charges what has changed so far to the actor until now. Past the limit, doubt counts against the check."""
-        if self.scans < MAX_SCANS and (actor, self.actor) != ("tool", "tool"):
-            self.watcher.scan(self.actor)
-            self.scans, self.actor = self.scans + 1, actor
-        elif actor == "tool":
-            self.actor = actor
-
-    def begin(self, command: Command, shell: str = "top", kind: str = "") -> None:
-        earlier, program = self.shells.setdefault(shell, []), command.text.partition(" ")[0]
-        command.piped, filtering = program in self.after_pipes, program in self.filters
-        command.kind = kind or command_kind(command.text, self.line if command.piped else "")
-        self.filters = self.filters[self.filters.index(program) + 1 :] if filtering else []
-        if command.kind in ("check", "opaque"):
-            named = self.line if re.search(r" \"?\$\{?[a-z]", command.text) else command.name  # a loop's variable
-            command.is_test = names_a_test(named.replace(str(self.watcher.places.project), ""))
-            self.filters, self.files_from = self.after_pipes, sys.maxsize
-            self.group_writes = bool(re.search(REDIRECTED_GROUP, self.line.rpartition(command.name[:20])[2]))
-            if not (earlier and earlier[-1].text == command.text):
-                self.hand_over("check")
-        elif (command.kind == "change" or self.group_writes) and not filtering:  # `tee` saves the check's report
-            self.hand_over("tool")
-        elif not command.piped and re.match(SHOWS_A_FILE, command.text) and not re.search(SAVES_OUTPUT, self.line):
-            self.files_from = min(self.files_from, self.output.size)
-        command.clock, command.offset = len(self.watcher.journal), self.output.size
-        earlier.append(command)
-        self.commands.append(command)
-        if len(earlier) == 1:
-            self.forks.setdefault(shell.rpartition("/")[0], []).append(shell)
-
-    def take(self, report: bytes) -> bytes:
-        fields = report.decode(errors="replace").split("\1", 6)
-        if len(fields) < 7 or not re.fullmatch(r"top(/\d+\.\d+\.\d+)*", fields[0]) or len(self.commands) > MAX_REPORTS:
-            self.whole = False
-            self.hand_over("tool")
-            return b"n"
-        shell, ended, function, job, statuses, folder, text = fields
-        if ended:
-            self.endings[shell] = Command("", folder, statuses, job)
-        else:
-            self.begin(Command(text.replace("\2", "\n"), folder, statuses, job, function), shell)
-        return b"y"
-
-    def sort_out(self, shell: str) -> tuple[list[tuple[float, Command, str]], list[tuple[str, Command | None]]]:
-        """What has one status in a shell's pipelines, in order: its place, the command, and the subshell that began
-        with it, if one did. Apart from these, each $(...) with the command that it is written in."""
-        own = self.shells.get(shell, [])
-        elements = [(float(place), command, "") for place, command in enumerate(own, 1)]
-        substitutions: list[tuple[str, Command | None]] = []
-        for child in self.forks.get(shell, []):
-            place, depth, _ = map(int, child.rpartition("/")[2].split("."))
-            first, host = self.shells[child][0], own[place - 1] if 0 < place <= len(own) else None
-            if host and host.statuses == first.statuses and substitutes(host.text, first.text):
-                substitutions.append((child, host))
-            elif depth > 1 or re.search(SUBSTITUTION, self.line):  # its place among the statuses is unknown
-                substitutions.append((child, None))
-                self.whole &= not any(any(report.statuses) for report in (*self.commands, *self.endings.values()))
-            else:
-                elements.append((place + 0.5, first, child))
-        return sorted(elements, key=lambda element: element[0]), substitutions
-
-    def resolve(self, shell: str, exit_status: int | None, detached: bool = False) -> None:
-        """Gives each command its status, walking backwards: a report holds those of the pipeline that ended before it.
-        A new $! between two reports means that the earlier command went to the background."""
-        elements, substitutions = self.sort_out(shell)
-        after, doubt = self.endings.get(shell), detached
-        unreported: list[None] = []  # a shell that was killed says nothing of its last pipeline
-        if exit_status != 0 or not re.search(r"\btrap [^-]", self.line):  # the command's own EXIT trap does report
-            piped = (self.after_pipes if child else command.piped for _, command, child in reversed(elements))
-            unreported = [None for _ in itertools.takewhile(bool, piped)]
-        while elements:
-            _, last, child = elements[-1]
-            statuses: list[int | None] = [*after.statuses] if after else [*unreported, exit_status]
-            launched = bool(after and after.job != last.job and not re.search(r"[<>]\(", last.text))
-            if launched or (not child and re.match(SETS_NO_STATUS, last.text)):
-                statuses = [None]  # it set no status, so what was reported belongs to something earlier
-            doubt |= launched and bool(re.search(BACKGROUND_PIPE, self.line))  # where that pipeline began is unknown
-            for status in statuses[::-1][: len(elements)]:
-                _, after, child = elements.pop()
-                if child:
-                    worst = None if status is None else max(filter(None, statuses), default=0)
-                    self.resolve(child, worst, launched or doubt)
-                else:
-                    after.status, after.detached = status, launched or detached or (doubt and not status)
-        for child, host in substitutions:
-            assigns = host and re.fullmatch(r"""\w+="?(\$\([^()]*\)|`[^`]*`)"?""", host.text)
-            self.resolve(child, host.status if host and assigns else None, detached or bool(host and host.detached))
-
-    def checks(self, exit_status: int) -> list[Command]:
-        """The checks that ran in the foreground. A function or eval reports only the last status of a pipeline."""
-        self.resolve("top", exit_status)
-        functions = {command.function for command in self.commands} - {""}
-        hidden = functions or any(re.match(r"eval (?!\"?\$\()", command.text) for command in self.commands)
-        blind = not self.whole or (hidden and re.search(PIPE, self.line))
-        found = [command for command in self.commands if command.kind in ("check", "opaque") and not command.detached]
-        found = [check for check in found if check.text.partition(" ")[0] not in functions]
-        if re.search(r"\b(until|while|for) ", self.line):  # waiting for a server fails until it works
-            last_tries = set({check.key: check for check in found}.values())
-            found = [check for check in found if check in last_tries or not re.fullmatch(POLL, check.text)]
-        for check in found:
-            if check.status == 0 and (blind or check.kind == "opaque"):
-                check.status = None
-        return found
-
-
-def substitutes(outer: str, inner: str) -> bool:
-    """Whether a subshell that began with `inner` is a $(...), `...` or <(...) written in `outer`."""
-    start = re.split(r"[$<>(]|\d>", "".join(inner.split()))[0]
-    return any(start in part.partition(")")[0] for part in re.split(SUBSTITUTION, "".join(outer.split()))[1:])
-
-
-# ━━ 12 Shell ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
-# Runs an approved command line in a session of its own. It waits for the shell, never for the end of the output.
-
-BY_THE_USER = "interrupted by the user"
-
-
-class Run(NamedTuple):
-    trace: Trace
-    output: str
-    status: int
-    stopped: str  # why the program ended it, if it did
-    checks: list[Command]
-
-
-def readable(descriptors: list[int], seconds: float) -> list[int]:
-    if sys.platform != "win32":
-        return select.select(descriptors, [], [], seconds)[0]
-    import _winapi
-    import msvcrt
-
-    with contextlib.suppress(OSError):  # at the end of the pipe, a read returns at once
-        if not descriptors or not _winapi.PeekNamedPipe(msvcrt.get_osfhandle(descriptors[0]), 0)[0]:
-            time.sleep(seconds)
-            return []
-    return descriptors
-
-
-def kill_tree(process: subprocess.Popen[bytes], folder: Path) -> None:
-    with contextlib.suppress(OSError):
-        if sys.platform == "win32":
-            spawn(["taskkill", "/F", "/T", "/PID", str(process.pid)], folder).communicate()
-        else:
-            os.killpg(process.pid, signal.SIGTERM)  # a moment to remove lock files
-            time.sleep(0.02)
-            listed = filter(str.isdigit, os.listdir("/proc")) if os.path.isdir("/proc/self") else range(2, 100_000)
-            for pid in map(int, listed):  # the whole session, since `timeout` and others leave the group
-                with contextlib.suppress(OSError):
-                    if os.getsid(pid) == process.pid:
-                        os.kill(pid, signal.SIGKILL)
-    process.kill()
-
-
-def drain(pipe: IO[bytes], output: Output) -> None:
-    """Takes what the pipe still holds. A background job may print on, and must neither block nor find it closed."""
-
-    def discard() -> None:
-        with pipe:
-            while pipe.read(1 << 16):
-                pass
-
-    for _ in range(16):
-        if not readable([pipe.fileno()], 0):
+        before_file = itertools.takewhile(lambda other: "." not in other, words[at + 1 :])
+        option = next(filter(SCRIPT_OPTIONS.__contains__, before_file), None)
+        if not option and len(words) > 1:
             break
-        if not (data := pipe.read(1 << 16)):
-            return pipe.close()
-        output.add(data)
-    background(discard)
+        script = "".join(words[words.index(option, at) + 1 :][:1] if option else []) or document
+        if family_of(word) in SHELLS:
+            return kind_of_line(script)
+        code = re.sub(rf"{QUOTED}|#.*|console\.assert", "", script)
+        return (
+            Kind.SCRIPT
+            if "assert" in code or "assert')." in script.replace('"', "'")
+            else Kind.WRITE
+        )
+    return Kind.CHECK
 
 
-def follow(process: subprocess.Popen[bytes], trace: Trace, pipes: list[int], seconds: float, emit: Emit) -> str:
-    """Takes output and reports until the shell itself ends, and returns "", or until the time is up."""
-    output, reports, answers = pipes
-    watched, pending = [output, reports] if sys.platform != "win32" else [output], b""
-    deadline, pause = (shown := time.monotonic()) + seconds, 0.0
-    while process.poll() is None:
-        ready = readable(watched, pause)
-        pause = 0.0001 if ready else min(pause * 2 + 0.0001, 0.05)  # a shell mostly ends right after a sign of life
-        if output in ready:
-            trace.output.add(data := os.read(output, 1 << 16))
-            watched = watched if data else watched[1:]
-        if reports in ready:
-            *whole, pending = (pending + os.read(reports, 1 << 16)).split(b"\0")
-            os.write(answers, b"".join(map(trace.take, whole)))
-        if (now := time.monotonic()) > deadline:
-            return f"timed out after {seconds} s; raise timeout, or start a server in the background with &"
-        if now > shown + 0.1:
-            shown = now
-            emit("output", text=trace.output.text())
-    return ""
+def kind_of(written: list[str], words: list[str], document: str) -> Kind:
+    kind = kind_of_program(words)
+    if kind is Kind.CHECK:
+        return kind_of_check(words, document)
+    substitutions = re.findall(SUBSTITUTION, " ".join(word for word in written if word[0] != "'"))
+    inner = {kind_of_line(found.strip("$<>`")) for found in substitutions if found[:3] != "$(("}
+    if inner - {Kind.LOOK, Kind.WRITE}:
+        return Kind.OPAQUE
+    return Kind.WRITE if Kind.WRITE in inner else kind
 
 
-def run_shell(line: str, seconds: float, room: int, watcher: Watcher, emit: Emit) -> Run:
-    import subprocess
-
-    bash, folder = shutil.which("bash"), watcher.places.project
-    if not bash and not os.path.exists("/bin/sh"):
-        raise Failure("There is no shell here, so commands cannot run. On Windows, start codehamr inside WSL2.")
-    trace, stopped = Trace(line, watcher, Output(room)), ""
-    descriptors = reports, reporting, listening, answers = (*os.pipe(), *os.pipe())
-    try:
-        shared = descriptors[:3] if bash and sys.platform != "win32" else ()
-        if shared:  # the shell holds both ends of the first pipe, so that it never breaks
-            moves = f"exec 197<&{reports} 198>&{reporting} 199<&{listening} {reports}<&- {reporting}>&- {listening}<&-"
-            prelude = f"{moves}; {' '.join(TRACER.split())}; "
-        else:
-            prelude = ""
-            trace.begin(Command(line), kind=line_kind(line))
-        arguments = [bash or "/bin/sh", "-c", prelude + line, "bash" if bash else "sh"]
-        process = spawn(arguments, folder, stderr=subprocess.STDOUT, pass_fds=shared, bufsize=0)
-        assert process.stdout
-        try:
-            stopped = follow(process, trace, [process.stdout.fileno(), reports, answers], seconds, emit)
-        except KeyboardInterrupt:
-            stopped = BY_THE_USER
-        finally:
-            if stopped or process.returncode is None:
-                kill_tree(process, folder)
-    finally:
-        for descriptor in descriptors:
-            os.close(descriptor)
-    status = process.wait() if process.wait() >= 0 else 128 - process.returncode
-    drain(process.stdout, trace.output)
-    if trace.actor != "user":
-        watcher.scan(trace.actor)
-    output = trace.output.text().replace(prelude, "")  # a syntax error quotes its whole line
-    return Run(trace, output, status, stopped, trace.checks(status))
+def command_from(joint: str, tokens: list[re.Match[str]], documents: dict[str, str]) -> Command:
+    written = [token["word"] for token in tokens if not token["redirect"]]
+    targets = {token["word"] for token in tokens if ">" in (token["redirect"] or "")}
+    document = "".join(documents.get(token["word"], "") for token in tokens)
+    words = without_launchers(
+        [re.sub(QUOTED, lambda quote: quote[0][1:-1], word) for word in written]
+    )
+    kind = kind_of(written, words, document)
+    if kind is Kind.LOOK and targets - {"/dev/null"}:
+        kind = Kind.WRITE
+    return Command(joint, " ".join(written), words, kind)
 
 
-# ━━ 13 Permission ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
-# Every command, write and outside read passes `require`. An approval covers what was shown and is never stored.
+def commands_in(line: str) -> list[Command]:
+    documents: dict[str, str] = {}
 
-EDITS = ("edit", "")  # the grant for edits inside the project; a command's is ("run", its text)
+    def set_apart(found: re.Match[str]) -> str:
+        documents[f"\0{found.start()}"] = found[3]
+        return f"<\0{found.start()}{found[2]}"
 
-
-class Denied(Failure):
-    """The message tells the model so, and what to do instead."""
-
-
-class Gate:
-    def __init__(self, yolo: bool, readonly: bool, ask: Ask, emit: Emit) -> None:
-        self.everything, self.readonly, self.ask, self.emit = yolo, readonly, ask, emit
-        self.grants: set[tuple[str, str]] = set()
-        self.unasked = False  # whether this turn had a question and nobody to put it to
-
-    def asks(self, grant: tuple[str, str] | None) -> bool:
-        return not (self.everything or grant in self.grants)
-
-    def require(self, wish: str, grant: tuple[str, str] | None = None) -> None:
-        if self.readonly:
-            raise Denied("Denied: this session may only read files in the project. Go on with read_file alone.")
-        if not self.asks(grant):
-            return
-        always = "" if not grant else ", [a]lways allow edits" if grant == EDITS else ", [a]lways this command"
-        try:
-            while True:
-                answer = self.ask(f"{wish}? [y]es{always}, [e]verything, [n]o [reason]")
-                if refusal := re.fullmatch(r"(?is)no?\b[\s,:.-]*(.*)", answer):
-                    raise Denied(f"The user said no. {refusal[1] or 'Do not try it again; find another way or stop.'}")
-                if answer.lower() in ("y", "yes", "e", "everything") or (grant and answer.lower() in ("a", "always")):
-                    break
-        except EOFError:
-            if not self.unasked:
-                self.emit("notice", text="Denied, because there is nobody to ask. --yolo approves everything.")
-            self.unasked = True
-            raise Denied("Denied: there is nobody to approve this. Do what you can without it.") from None
-        self.everything = answer[0] in "eE"
-        if grant and answer[0] in "aA":
-            self.grants.add(grant)
+    commands = []
+    joint = ""
+    tokens: list[re.Match[str]] = []
+    for token in re.finditer(
+        TOKEN, re.sub(HERE_DOCUMENT, set_apart, line).replace("\\\n", " ") + "\n"
+    ):
+        if token["word"]:
+            tokens.append(token)
+        elif token["joint"] and tokens:
+            commands.append(command_from(joint, tokens, documents))
+            joint = token["joint"].replace("|&", "|")
+            tokens = []
+        elif token["joint"] != "\n":
+            joint += token["joint"] or ""
+    is_open = joint.strip(";\n")  # as after `check &` or `(check)`
+    return [*commands, Command(joint, "", [":"], Kind.LOOK)] if is_open else commands
 
 
-def edit_grant(file: Path, project: Path) -> tuple[str, str] | None:
-    inside = file.is_relative_to(project) and file.relative_to(project).as_posix().lower().split("/")
-    return EDITS if inside and not {".git", ".codehamr"} & set(inside) else None
+# ==== 19 Test summaries ====
+# Pure. Reads a test runner's own count of what passed and failed.
+
+# Lines that state their counts: pytest, cargo, jest and vitest, mocha, node, Maven.
+COUNTING_LINE = r"""(?x) =*\ ? ((\d+\ [a-z ]+(,\ )?)+ | no\ tests\ ran) \ in\ [\d.]+\ ?s.*
+    | test\ result:\ .* | Tests:?\ \ +(\d|no).* | \d+\ (passing(\ \(\w+\))?|failing|pending)
+    | [#ℹ]\ (pass|fail|skipped|cancelled)\ \d+ | (\[[A-Z]+\]\ )? Tests\ run:(?!.*Time\ elapsed).*"""
+NO_TESTS = (
+    "No tests found",
+    "No test files found",
+    "[INFO] No tests to run",
+    "1..0",
+    "testing: warning: no tests",
+)
+COUNT_WORDS = {
+    "passed": word_set("passed passing pass"),
+    "failed": word_set("failed failing fail failures cancelled successes"),
+    "errors": word_set("error errors"),
+    "skipped": word_set("skipped pending ignored xfailed"),
+    "total": word_set("run"),
+}
+# Lines that each stand for one test, or in Go's short form for one package. The first match counts.
+GO_TESTS = {"passed": r"--- PASS: ", "failed": r"--- FAIL: ", "skipped": r"--- SKIP: "}
+GO_PACKAGES = {"empty": r"(ok |\?  ) \t.*\[no test", "passed": r"ok  \t", "errors": r"FAIL\t"}
+TAP_TESTS = {
+    "skipped": r"(?i)(not )?ok \d.* # (skip|todo)",
+    "passed": r"ok \d+\b",
+    "failed": r"not ok \d+\b",
+}
+Counts = collections.Counter[str]
 
 
-# ━━ 14 Receipts ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
-# Judges a final reply against the turn's own record of commands, statuses and files. The reply only points into it.
+class Summary(NamedTuple):
+    passed: int
+    failed: int  # with errors, unless nothing else happened: then the run could not start
+    skipped: int
+    line: str
 
-NOT_FOUND = r"""(?mx) :\ (?:No\ module\ named\ | can't\ open\ file\ '(?:.*/)?) ([\w.-]+) (?:$|')  # python names it
-    | Ran\ 0\ tests.*\s+(?:OK|NO) | Start\ directory\ is\ not  # unittest
-    | no\ tests\ ran | (?:^|=\ )\d+\ deselected\ in  # pytest
-    | Missing\ script: | no\ test\ specified | ENOENT.*package\.json  # npm
-    | requireStack:\ \[\] | ^.\ tests\ 0$ | ^Could\ not\ find\ '  # node
-    | could\ not\ find\ `Cargo | No\ rule\ to\ make\ target\ .(?:test|check)"""
-OWN_OUTPUT = "If that is only a report that the check writes, add it to .gitignore."
-CUT_OFF = 141  # the status of a command that wrote to a closed pipe
-LABEL = r"""(?imx) (?: ^(?:[^\w\n]|_)* | (?<=[.!:\u2010-\u2bff\ufe0f])\ +[*_`]* | \ \( )  # a line's or sentence's start
-    {} (?:\ \(\w+\))? [*_`]*[ \t]* : (?:[*_]+(?=\s)|\*\*)?"""
-HEADING = r"(?im)^(?:#+ +|\*\*)(Receipt|Unverified)\**[ \t]*$"
-NOTHING = r"(?im)[\s*_`(]*(none|n/a|(none|not) (applicable|needed|required))[*_`.) ]*"
-FENCE = r"(?s)(```|~~~)(?:[\w-]*\n)?(.*?)(?:\1|$)"
+
+def counts_in(line: str) -> Counts:
+    """Reads both `2 passed` and `Failures: 2`."""
+    words = re.findall(r"[a-z]+|\d{1,9}", line.lower().replace("expected failures", "xfailed"))
+    word_comes_first = line.startswith(("#", "ℹ", "OK", "FAILED")) or "Tests run:" in line
+    counts = Counts()
+    for word, number in zip(words, words[1:]) if word_comes_first else zip(words[1:], words):
+        for name, spellings in COUNT_WORDS.items():
+            counts[name] += int(number) if number.isdigit() and word in spellings else 0
+    return counts
+
+
+def stated_counts(lines: list[str]) -> Iterator[tuple[Counts, str]]:
+    total = 0  # unittest gives it a line ahead of the rest
+    for line in lines:
+        ran = re.match(r"Ran (\d{1,9}) tests? in |Files=\d+, Tests=(\d{1,9}),", line)
+        if line.startswith(NO_TESTS) or (ran and ran[1] == "0"):
+            yield Counts(), line
+        elif ran and ran[1]:
+            total = int(ran[1])
+        elif ran:  # prove
+            failed = [
+                row.rpartition("Failed: ")[2].strip(")") for row in lines if "(Wstat: " in row
+            ]
+            yield (
+                Counts(total=int(ran[2]), failed=sum(map(int, filter(str.isdecimal, failed)))),
+                line,
+            )
+        elif line.startswith("FAILED (") or (total and line.partition(" (")[0] == "OK"):
+            yield (
+                counts_in(line) + Counts(total=total),
+                f"Ran {total} test{'s' * (total != 1)}: {line}",
+            )
+            total = 0
+        elif re.fullmatch(COUNTING_LINE, line):
+            yield counts_in(line), line
+
+
+def tallied(lines: list[str], patterns: dict[str, str]) -> list[tuple[Counts, str]]:
+    found = []
+    for line in lines:
+        if name := next(
+            (name for name, pattern in patterns.items() if re.match(pattern, line)), ""
+        ):
+            found.append((Counts([name]), line))
+    return found
+
+
+def summary_of(output: str) -> Summary | None:
+    """The sum of all summaries in the output, since cargo and go print one for each target."""
+    lines = [line.strip() for line in output.split("\n") if len(line) < 300]
+    found = list(stated_counts(lines)) or tallied(lines, GO_TESTS)
+    if "=== RUN" not in output and "warning: no tests to run" not in output:
+        found += tallied(lines, GO_PACKAGES)
+    found = found or tallied(lines, TAP_TESTS)
+    if not found:
+        return None
+    for counts, _ in found:
+        counts["passed"] += max(
+            counts["total"] - counts["failed"] - counts["errors"] - counts["skipped"], 0
+        )
+    total = sum((counts for counts, _ in found), Counts())
+    failed = total["failed"] + total["errors"] if total["passed"] or total["failed"] else 0
+    line = max(found[::-1], key=lambda entry: entry[0]["passed"])[1]
+    return Summary(total["passed"], failed, total["skipped"], line.strip("= "))
+
+
+# ==== 20 Checks ====
+# Pure. Works out how a line's check ended, from the statuses that the shell left and the output.
+
+VERBOSITY = ("-q", "-v", "-x", "--tb", "--verbos", "--no-header")
+NO_RUNNER = ("command not found", ": not found", "Missing script:", "Error: no test specified")
+
+
+class Ending(enum.Enum):
+    """The values are for the status line."""
+
+    PASSED = ""
+    FAILED = "failed"
+    EMPTY = "passed no test"
+    CUT = "failed or was cut short by head; use tail"
+    UNKNOWN = "has an unknown result; run it last, with nothing around it"
+
+
+class Check(NamedTuple):
+    """A line's last test run, or else its last check."""
+
+    command: Command
+    keys: frozenset[str]  # the line's tests, in a form that stays the same when they are repeated
+    ending: Ending
+    summary: Summary | None
+    is_test: bool
+    is_missing: bool  # its command or module
+    writes_before: bool  # whether other commands of the line may write
+    writes_after: bool
+
+
+def pipelines_in(commands: list[Command]) -> list[range]:
+    starts = [at for at, command in enumerate(commands) if command.joint != "|" or not at]
+    return [range(start, end) for start, end in zip(starts, [*starts[1:], len(commands)])]
+
+
+def echoed_status(later: list[Command], output: str) -> int | None:
+    """Reads the number that `check; echo $?` printed."""
+    if not later or later[0].joint not in (";", "\n") or later[0].words[0] != "echo":
+        return None
+    lead, found, rest = " ".join(later[0].words[1:]).partition("$?")
+    lines = output.rstrip().split("\n")[-1 if len(later) == 1 else 0 :]
+    numbers = [
+        line.removeprefix(lead).removesuffix(rest) for line in lines if line.startswith(lead)
+    ]
+    numbers = [number for number in numbers if number.isdecimal() and len(number) < 4]
+    return int(numbers[0]) if found and len(numbers) == 1 else None
+
+
+def may_be_bypassed(commands: list[Command], start: int) -> bool:
+    """Whether the line can succeed although this pipeline failed or never ran."""
+    earlier = " ".join(command.text for command in commands[:start])
+    exits = re.search(r"\b(exit\b(?! [1-9])|^exec )", earlier)
+    return bool(exits) or "||" in commands[start].joint or commands[start].text.startswith("!")
+
+
+def reported_status(pipelines: list[range], at: int, ran: Ran) -> int | None:
+    """For a command of the last pipeline. The shell reports on the last one that ran, which after
+    a failure may be an earlier one."""
+    sizes = [len(pipeline) for pipeline in pipelines]
+    if sizes[-1] == 1:
+        return ran.status
+    is_this_one = len(ran.pipe_statuses) == sizes[-1] and (
+        ran.status == 0 or sizes.count(sizes[-1]) == 1
+    )
+    return ran.pipe_statuses[pipelines[-1].index(at)] if is_this_one else None
+
+
+def status_of(commands: list[Command], at: int, ran: Ran) -> int | None:
+    """A command's own status, if it can be known."""
+    pipelines = pipelines_in(commands)
+    pipeline = next(pipeline for pipeline in pipelines if at in pipeline)
+    later = commands[pipeline.stop :]
+    if commands[at].kind is Kind.OPAQUE or may_be_bypassed(commands, pipeline.start):
+        return None
+    if not later:
+        return reported_status(pipelines, at, ran)
+    if at != pipeline[-1]:
+        return None
+    if all(command.joint in ("&&", "|") for command in later):  # a chain that stops at a failure
+        return None if ran.status else 0
+    return echoed_status(later, ran.output)
+
+
+def ending_of(status: int | None, summary: Summary | None, filters: list[str]) -> Ending:
+    if summary and summary.failed:
+        return Ending.FAILED
+    if status is None:
+        return Ending.UNKNOWN
+    if status:
+        return Ending.CUT if "head" in filters and not summary else Ending.FAILED
+    return Ending.EMPTY if summary and not summary.passed else Ending.PASSED
+
+
+def summary_for(command: Command, filters: list[str], line: str, output: str) -> Summary | None:
+    """Not one that was echoed, nor the empty last target that a filter left of a whole suite."""
+    summary = summary_of(
+        "\n".join(row for row in output.split("\n") if len(row) < 8 or row not in line)
+    )
+    program, *arguments = command.words
+    runs_all = program in ("cargo", "go") and all(word[:1] in "-." for word in arguments[1:])
+    return None if summary and filters and runs_all and not any(summary[:3]) else summary
+
+
+def key_of(commands: list[Command], project: str) -> str:
+    """For the last of the commands."""
+    steps = [command.words[-1] for command in commands if command.words[0] == "cd"]
+    program, *arguments = commands[-1].words
+    essential = [word for word in arguments if not word.startswith(VERBOSITY)]
+    return " ".join(
+        [os.path.normpath(os.path.join(project, *steps)), family_of(program), *essential]
+    )
+
+
+def is_missing(command: Command, output: str) -> bool:
+    return any(text in output for text in (*NO_RUNNER, f": No module named {command.words[0]}\n"))
+
+
+def checks_and_tests(commands: list[Command], project: str) -> tuple[list[int], list[int]]:
+    checks = [
+        at for at, command in enumerate(commands) if command.kind not in (Kind.LOOK, Kind.WRITE)
+    ]
+    named = [
+        at
+        for at in checks
+        if names_a_test([word.replace(project, "") for word in commands[at].words])
+    ]
+    return checks, [at for at in named if commands[at].kind is not Kind.SCRIPT]
+
+
+def may_write(commands: list[Command], project: str) -> bool:
+    """A check that is no test may be a generator."""
+    tests = checks_and_tests(commands, project)[1]
+    return any(
+        command.kind is not Kind.LOOK and at not in tests for at, command in enumerate(commands)
+    )
+
+
+def check_in(line: str, ran: Ran, project: str) -> Check | None:
+    commands = commands_in(line)
+    checks, tests = checks_and_tests(commands, project)
+    if not checks:
+        return None
+    failed = [at for at in checks[-10:] if status_of(commands, at, ran)]
+    main = (failed or tests or checks)[-1]
+    pipeline = next(pipeline for pipeline in pipelines_in(commands) if main in pipeline)
+    filters = [command.words[0] for command in commands[main + 1 : pipeline.stop]]
+    summary = summary_for(commands[main], filters, line, ran.output)
+    return Check(
+        command=commands[main],
+        keys=frozenset(key_of(commands[: at + 1], project) for at in tests or [main]),
+        ending=Ending.FAILED
+        if ran.stopped
+        else ending_of(status_of(commands, main, ran), summary, filters),
+        summary=summary,
+        is_test=bool(tests or summary),
+        is_missing=not summary and is_missing(commands[main], ran.output),
+        writes_before=may_write(commands[: pipeline.start], project),
+        writes_after=Kind.WRITE in map(operator.attrgetter("kind"), commands[pipeline.stop :]),
+    )
+
+
+def with_status_line(ran: Ran, check: Check | None) -> str:
+    """A command's result. Its last line says at once if the call can be no receipt."""
+    remark = ""
+    if ran.stopped:
+        remark = f": {ran.stopped.value}"
+    elif (
+        check
+        and check.ending is not Ending.PASSED
+        and not (ran.status and check.ending is Ending.FAILED)
+    ):
+        remark = f", but `{brief(check.command.text, 60)}` {check.ending.value}"
+    return f"{ran.output.rstrip()}\n[exit status {ran.status}{remark}]".lstrip("\n")
+
+
+# ==== 21 Receipts ====
+# Judges a final reply against the turn's own record of commands and files, by five rules.
+
+MAX_REJECTIONS = 3
+PROSE = (".md", ".rst", ".adoc")
+PROSE_NAMES = word_set("license licence license-mit license-apache copying changelog changes")
+TEST_PATH = r"""(?x) (^|/) ([Tt]ests?/|__tests__/|specs?/|test[_-]|conftest\.|tests?\.\w+$)
+    | [._-](tests?|spec)\.[^/]*$ | [a-z]Tests?\.\w+$"""
+LABEL = r"""(?imx) (?: ^(?:[^\w\n]|_)* | (?<=[.!:\u2010-\u2bff\ufe0f])\ +[*_`]* | \ \( )
+    {} (?:\ \(\w+\))? [*_`]*[ \t]* (?: : (?:[*_]+(?=\s)|\*\*)? | (?<=\#\ Receipt)$ )"""
+NOTHING = word_set("none n/a not")  # as in `Receipt: not needed`
+GIVE_UP = "If no check can pass, end with a line `Unverified: <reason>`."
+
+Files = dict[str, Optional[Version]]
+
+
+def is_prose(name: str) -> bool:
+    file = name.lower().rpartition("/")[2]
+    return file.endswith(PROSE) or file.removesuffix(".txt") in PROSE_NAMES
+
+
+def is_test_file(name: str) -> bool:
+    return bool(re.search(TEST_PATH, name)) and not is_prose(name)
 
 
 def labelled(label: str, reply: str) -> list[str]:
-    """What follows each use of a label. In a fence, which may hold code, its capital letter is required."""
-    reply = re.sub(HEADING, r"\1:", reply)
-    uses = list(re.finditer(LABEL.format(label), reply))[-1000:]  # a reply that runs in circles stays cheap
+    """What follows each use of a label. In a fence, which may hold code, it needs its capital."""
+    uses = list(re.finditer(LABEL.format(label), reply))[-1000:]  # a reply may run in circles
     ends = [use.end() for use in uses if label in use[0] or not in_fence(reply, use.start())]
     return [reply[end:] for end in ends[-20:]]
 
 
-def readings(offer: str, commands: set[str]) -> Iterator[list[str]]:
-    """The ways to read what follows `Receipt:`, each as lines that must all be in the output."""
+def says_nothing(text: str) -> bool:
+    return "".join(text.lower().split()[:1]).strip("*_`().,") in NOTHING
 
-    def is_command(row: str) -> bool:
-        return row.startswith(("$ ", "- Command")) or row.strip("`: ") in commands
 
-    line, _, rest = offer.strip().partition("\n")
-    if fenced := re.match(FENCE, offer.strip()) or re.match(FENCE, rest.strip()):
-        rows = [row.strip() for row in fenced[2].split("\n")]
-        yield [row for row in rows if row not in ("", "...", "…") and not is_command(row)]
-    if rest and is_command(line):  # its output is under it
-        line = rest.strip().partition("\n")[0]
-    line = line.strip()
-    bare = re.sub(r"^- (Output: )?", "", line).strip("*_`'\"“”‘’<> \t")
-    spans = re.findall(r"`([^`]+)`|\"([^\"]+)\"|“([^”]+)”|\*\*(.+?)\*\*", line)
-    no_remark = re.sub(r" (\(.*\)|\[exit.*\]|[—✅✓].*)\.?$", "", line[:1000]).rpartition(" → ")[2]
-    for piece in (line, bare, bare.rstrip(".)*_`'\"”’"), *map("".join, spans[::-1]), no_remark):
+def offers_in(reply: str) -> list[str]:
+    return [offer for offer in labelled("Receipt", reply) if not says_nothing(offer)]
+
+
+def excuse_in(reply: str) -> str | None:
+    """The reason that the model gives up with. `Unverified: none` beside a receipt is none."""
+    reasons = [
+        rest.strip().partition("\n")[0].strip("*_` ") for rest in labelled("Unverified", reply)
+    ]
+    if not reasons or (offers_in(reply) and reasons[-1].lower().strip("().") in NOTHING):
+        return None
+    return brief(reasons[-1], 300)
+
+
+def readings(offer: str, line: str) -> Iterator[list[str]]:
+    """The ways to read what follows `Receipt:`, each as pieces that must all be in the output."""
+    quote, _, rest = offer.strip().partition("\n")
+    for text in (offer.strip(), rest.strip()):
+        if text.startswith(("```", "~~~")):
+            fenced = text[3:].partition(text[:3])[0].split("\n")
+            rows = [row.strip() for row in fenced[1:] or fenced]
+            yield [row for row in rows if row.strip(".…") and row[:2] != "$ " and row != line]
+    if rest and (quote.startswith(("$ ", "- Command")) or quote.strip("`: ") in line):
+        yield from readings(
+            rest.strip().partition("\n")[0], line
+        )  # the output is under its command
+    bare = quote.removeprefix("- ").removeprefix("Output: ").strip("*_`'\"“”‘’<> \t")
+    spans = [span for mark in ("`", '"', "**") for span in quote.split(mark)[1:-1:2][::-1]]
+    without_remark = bare.partition(" (")[0].rstrip(" ✅✓").rpartition(" → ")[2]
+    for piece in (quote, bare, bare.rstrip(".)*_`'\"”’"), *spans[:20], without_remark):
         yield [piece.strip()]
 
 
 def quoted_line(reading: list[str], output: str) -> str:
-    """The line of `output` that holds the end of a quote. A piece under 8 characters must be a whole line."""
-    lines, found = [line.strip() for line in output.split("\n")], ""
+    """The line that holds the end of a quote. Under 8 characters, a quote must be a whole line."""
+    if not all(piece in output for piece in reading):
+        return ""
+    lines = [line.strip() for line in reversed(output.split("\n"))]
+    may_be_part = len("".join(reading)) >= 8
+    found = ""
     for piece in reading:
-        whole = len("".join(reading)) < 8
-        found = next((line for line in lines[::-1] if piece == line or (not whole and piece in line)), "")
+        found = next(
+            (line for line in lines if piece == line or (may_be_part and piece in line)), ""
+        )
         if not found:
             return ""
     return found
 
 
-def evidence(line: str, run: Run) -> str:
-    """The quoted line; or the status line, if those are the model's own words or come from an old file."""
-    prose = "\n".join(command.text for command in run.trace.commands if command.kind in ("look", "change"))
-    words, own_words = (set(re.findall(r"[^\W\d]+", text)) for text in (line, prose))
-    foreign = (words and words <= own_words) or line not in run.trace.output.text(run.trace.files_from)
-    return run.output.rpartition("\n")[2] if foreign else line
-
-
-def fault_of(run: Run) -> str:
-    """Why no check in this call counts, whatever the files do."""
-    if run.stopped:
-        return run.stopped
-    for check in run.checks:
-        if check.status is None:
-            return f"the result of `{brief(check.name, 60)}` is hidden; run it as a command of its own"
-        if check.status == CUT_OFF:
-            return f"`{brief(check.name, 60)}` was cut off by a closed pipe; use tail, not head"
-        if check.status:
-            return f"`{brief(check.name, 60)}` failed with status {check.status}"
-    return f"it ended with status {run.status}" if run.status else ""
-
-
-def really_ran(run: Run) -> list[Command]:
-    """A runner that is missing or finds no tests is neither red nor green. A message that does not say whose it is
-    excuses checks only if there is one for each that failed."""
-    missing = re.findall(NOT_FOUND, run.output) if len(run.output) < 2000 else []
-    ran = [check for check in run.checks if check.status not in (126, 127)]
-    ran = [check for check in ran if set(missing).isdisjoint(re.findall(r"[\w.-]+", check.text))]
-    passed, unnamed = [check for check in ran if not check.status], missing.count("")
-    return [] if unnamed >= len(ran) else passed if unnamed >= len(ran) - len(passed) else ran
+class Run(NamedTuple):
+    line: str
+    output: str  # as the model saw it, with the status line
+    check: Check | None
+    saw: Files | None  # the changed files as the check met them; None if that is unknown
 
 
 class Outcome(NamedTuple):
-    """How a final reply ends the turn. With `advice`, the model may try again instead."""
+    """How a final reply ends the turn. With `advice`, the model is sent back instead."""
 
-    status: str
+    status: Status
     reason: str = ""
     advice: str = ""
-    checks: tuple[Command, ...] = ()
+    run: Run | None = None
     receipt: str = ""
+    only_once: bool = False
 
 
-def rejection(reason: str, advice: str) -> Outcome:
-    return Outcome("unverified", reason, f"{advice} If no check can pass, reply with a line `Unverified: <reason>`.")
+def rejection(reason: str, advice: str, only_once: bool = False) -> Outcome:
+    return Outcome(Status.UNVERIFIED, reason, advice, only_once=only_once)
 
 
 class Ledger:
     """One turn's record."""
 
-    def __init__(self, watcher: Watcher) -> None:
+    def __init__(self, watcher: Watcher, byproducts: set[str]) -> None:
         self.watcher = watcher
-        self.runs: list[Run] = []  # each with its output as the model saw it
-        self.history: list[Command] = []  # the checks that really ran, in order
-        self.seen: set[int] = set()  # calls with their results, and the state of the files and the context then
-        self.tried_writing = self.was_denied = False
-        watcher.begin_turn()
+        self.byproducts = byproducts  # untracked files that a test run created, in any turn
+        self.first: Files = {}  # each file that changed, as it was before
+        self.now: Files = {}
+        self.by_tools: Files = {}  # as `first`, before a tool changed it
+        self.runs: list[Run] = []
+        self.writes_tried = 0
+        self.writes_made = 0
+        self.was_denied = False
 
-    def record(self, run: Run) -> Run:
-        fault = fault_of(run) if run.stopped or not run.status else ""
-        remark = f"{':' if run.status else ', but'} {fault}" if fault else ""
-        self.history += really_ran(run)
-        self.runs.append(run._replace(output=f"{run.output.rstrip()}\n[exit status {run.status}{remark}]".lstrip("\n")))
+    def note(self, changes: list[Change], by_tool: bool) -> None:
+        for name, before, after in changes:
+            if name in self.byproducts and not after:
+                continue
+            self.byproducts.discard(name)
+            self.first.setdefault(name, before)
+            self.now[name] = after
+            if by_tool:
+                self.by_tools.setdefault(name, before)
+
+    def own_output(self, check: Check | None, changes: list[Change]) -> list[Change]:
+        """What the check itself wrote that git does not track."""
+        if not check or not changes or check.command.kind is Kind.SCRIPT:
+            return []
+        if check.writes_before or check.writes_after:
+            return [change for change in changes if change.name in self.byproducts]
+        theirs = self.watcher.written.union(self.watcher.tracked)
+        return [change for change in changes if change.after and change.name not in theirs]
+
+    def record(self, line: str, ran: Ran, check: Check | None, changes: list[Change]) -> Run:
+        own = self.own_output(check, changes)
+        if check and check.is_test:
+            self.byproducts.update(change.name for change in own if not change.before)
+        else:
+            self.note(own, by_tool=True)
+        saw: Files | None = dict(self.now)
+        self.note(list(set(changes).difference(own)), by_tool=True)
+        if check and check.writes_before:
+            saw = None if check.writes_after else dict(self.now)
+        self.runs.append(Run(line, with_status_line(ran, check), check, saw))
         return self.runs[-1]
 
-    def still_red(self) -> list[Command]:
-        latest = {check.key: check for check in self.history}
-        return [check for check in latest.values() if check.status != 0]
+    def changed(self) -> list[Change]:
+        changes = (
+            Change(name, before, self.now[name]) for name, before in sorted(self.by_tools.items())
+        )
+        return [change for change in changes if not alike(change.before, change.after)]
 
-    def stale(self, check: Command) -> list[str]:
-        return self.watcher.shown(dict.fromkeys(self.watcher.journal[check.clock :]))
+    def differing(self, one: Files, other: Files) -> list[str]:
+        names = [
+            name
+            for name, first in self.first.items()
+            if not alike(one.get(name, first), other.get(name, first))
+        ]
+        return [name for name in names if not is_prose(name)]
 
-    def objection(self, run: Run) -> Outcome | None:
-        """The rule that keeps a call from being a receipt."""
-        if not run.checks:
-            return rejection("the quote is not from a check", "Printing or looking proves nothing: run the code.")
-        if fault := fault_of(run):
-            return rejection(f"the quoted call did not pass: {fault}", "Fix the cause and run the check again.")
-        if changed := self.stale(run.checks[-1]):
-            advice = f"Run it again, as your last action. {OWN_OUTPUT}"
-            return rejection(f"{some(changed, 4)} changed after the check began", advice)
-        tests = [check for check in self.history if check.is_test]
-        tests = [test for test in tests if test.status != 0 or not re.search(ONLY_COMPILES, test.name)]
-        for red in self.still_red():
-            if red in tests[-1:] or red.key in (check.key for check in run.checks):
-                return rejection(f"the last run of `{brief(red.name, 60)}` did not pass", "Make it pass and quote it.")
-        return None
+    def was_scratch(self, name: str) -> bool:
+        """This turn created it and removed it again, and no changed file mentions it."""
+        if self.first[name] or self.now[name]:
+            return False
+        word = rf"\b{re.escape(Path(name).stem)}\b"
+        texts = (
+            self.watcher.text(change.after)
+            for change in self.changed()
+            if not is_prose(change.name)
+        )
+        return not any(re.search(word, text or "") for text in texts)
 
-    def judge(self, offers: list[str]) -> Outcome:
-        if not offers:
-            what = "files changed" if self.watcher.changed() else "a write or edit changed nothing"
-            advice = "Finish the work, run a real check, and end with `Receipt: <a line of its output>`."
-            return rejection(f"{what}, and there is no receipt", advice)
-        if any(run.checks for run in self.runs):
-            self.watcher.scan("user")
-        commands = {check.name for check in self.history} | {run.trace.line for run in self.runs}
-        every_reading = [reading for offer in offers[::-1] for reading in readings(offer, commands)]
-        objections = []
-        for run, reading in itertools.product(self.runs[::-1], every_reading):
-            if not (line := quoted_line(reading, run.output)):
+    def stale(self, saw: Files) -> list[str]:
+        return [name for name in self.differing(saw, self.now) if not self.was_scratch(name)]
+
+    def has_tests(self) -> bool:
+        """Tests that can be run here. Rust keeps them inside its source files."""
+        tried = [run.check for run in self.runs if run.check and run.check.is_test]
+        if tried and all(check.is_missing for check in tried):
+            return False
+        folder = f"{self.watcher.name_of(self.watcher.places.project)}/".removeprefix("./")
+        names = (
+            name.removeprefix(folder) for name in self.watcher.stamps if name.startswith(folder)
+        )
+        rust = (
+            self.watcher.text(change.after)
+            for change in self.changed()
+            if change.name.endswith(".rs")
+        )
+        return any(map(is_test_file, names)) or any("#[test]" in (text or "") for text in rust)
+
+    def red(self) -> list[Run]:
+        """Test runs that counted failures on the final files, and have not passed since."""
+        red: list[Run] = []
+        for run in self.runs:
+            if not run.check or run.saw is None or self.stale(run.saw):
                 continue
-            fresh = tuple(check for check in run.checks if not self.stale(check))
-            if not (objection := self.objection(run)):
-                if run.output.count(reading[-1]) > run.trace.output.text(fresh[0].offset).count(reading[-1]):
-                    return Outcome("verified", checks=fresh, receipt=evidence(line, run))
-                objection = rejection("the quote was printed before the check", "Quote the check.")
-            objections.append(objection)
-        unknown = rejection("the quote is in no command output of this turn", "Run a check and copy a line exactly.")
-        return objections[0] if objections else unknown
+            failed = run.check.summary and run.check.summary.failed
+            if failed or run.check.ending is Ending.PASSED:
+                red = [other for other in red if not repeats(run, other)]
+            removed = (Path(name).stem for name in self.differing(run.saw, self.now))
+            if failed and not any(
+                stem in run.check.command.text for stem in removed
+            ):  # a scratch test is gone
+                red.append(run)
+        return red
 
-    def unchanged(self) -> Outcome:
-        generated = some(self.watcher.shown(self.watcher.changed(self.watcher.generated)))
-        return Outcome("unchanged", f"apart from the generated {generated}" if generated else "")
+    def failures(self, run: Run) -> tuple[int, int | None]:
+        """How many tests fail, and how many did before the change, if that is known."""
+        earlier = [other for other in self.runs if repeats(other, run) and other.saw is not None]
+        earlier = [other for other in earlier if not self.differing(other.saw or {}, {})]
+        summaries = [
+            other.check.summary
+            for other in (*earlier[-1:], run)
+            if other.check and other.check.summary
+        ]
+        return summaries[-1].failed, summaries[0].failed if len(summaries) == 2 else None
 
-    def judge_pinned(self, run: Run) -> Outcome:
-        """The user wrote this command, so its own exit status may speak for what the tracer cannot see."""
-        fault = fault_of(run._replace(checks=[check for check in run.checks if check.status]))
-        if not fault and run.checks and (changed := self.stale(run.checks[-1])):
-            return rejection(f"the pinned check did not pass: it changed {some(changed, 4)} while it ran", OWN_OUTPUT)
-        if fault:
-            return rejection(f"the pinned check did not pass: {fault}", f"\n{run.output}\nFix that, then reply again.")
-        return Outcome("verified", checks=tuple(run.checks), receipt=run.output.split("\n")[-2:][0].strip())
-
-    def went_green(self, check: Command) -> bool:
-        """Whether the same command failed earlier, and no test has changed since."""
-        earlier = itertools.takewhile(lambda other: other is not check, self.history)
-        reds = [other for other in earlier if other.key == check.key and other.status not in (0, None, CUT_OFF)]
-        between = self.watcher.journal[reds[-1].clock : check.clock] if reds else []
-        return bool(reds) and not any(re.search(TEST_PATH, name) for name in between)
-
-    def facts(self, outcome: Outcome) -> Json:
-        changed = self.watcher.changed()
-        altered = [name for name in changed if self.watcher.original[name] is not None and re.search(TEST_PATH, name)]
-        return {
-            "check": " && ".join(dict.fromkeys(check.name for check in outcome.checks)),
-            "receipt": outcome.receipt,
-            "red_green": any(map(self.went_green, outcome.checks)),
-            "changed": self.watcher.shown(changed),
-            "tests_changed": self.watcher.shown(altered),
-            "still_red": [check.name for check in self.still_red() if check.is_test],
-        }
+    def went_green(self, run: Run) -> bool:
+        """The same command failed earlier, no test changed between, and no more are skipped."""
+        for other in self.runs[: self.runs.index(run)]:
+            if not (other.check and run.check and repeats(run, other)) or other.saw is None:
+                continue
+            between = self.differing(other.saw, run.saw or {})
+            was_red = other.check.ending is Ending.FAILED and not other.check.is_missing
+            if (
+                was_red
+                and between
+                and not any(map(is_test_file, between))
+                and skipped(run) <= skipped(other)
+            ):
+                return True
+        return False
 
 
-def verdict(status: str, reason: str = "", **facts: Any) -> Json:
-    blank = {"check": "", "receipt": "", "red_green": False, "changed": [], "tests_changed": [], "still_red": []}
-    return {"status": status, "reason": reason, **blank, "input_tokens": 0, "output_tokens": 0, "cost": 0, **facts}
+def repeats(run: Run, earlier: Run) -> bool:
+    return bool(run.check and earlier.check and earlier.check.keys <= run.check.keys)
 
 
-# ━━ 15 Sessions ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
-# The conversation as steps, in memory and on disk. Whatever was saved loads again, and every call gets a result.
+def skipped(run: Run) -> int:
+    return run.check.summary.skipped if run.check and run.check.summary else 0
 
-SESSION_FORMAT = 1
-ITEM_TEXTS = {"message": ("role", "content"), "function_call": ("call_id", "name", "arguments"), "reasoning": ()}
-ITEM_TEXTS["function_call_output"] = ("call_id", "output")
-BYTE_KINDS = re.sub(rb"\d", b"0", re.sub(rb"[A-Z]", b"A", re.sub(rb"[a-z]", b"a", bytes(range(256)))))
+
+def rule_quote(ledger: Ledger, offers: list[str]) -> Iterator[tuple[Run, str]]:
+    """1. The calls that hold the quote, newest first, each with the line."""
+    for run in reversed(ledger.runs):
+        found = (
+            quoted_line(reading, run.output)
+            for offer in offers[::-1]
+            for reading in readings(offer, run.line)
+        )
+        if line := next(filter(None, found), ""):
+            yield run, line
+
+
+def rule_check(ledger: Ledger, run: Run) -> Outcome | None:
+    """2. It is a check, and in a project with tests, a test run or a script that asserts."""
+    if not run.check:
+        return rejection(
+            "the quote is not from a check", "Looking or printing proves nothing. Run the tests."
+        )
+    if not run.check.is_test and run.check.command.kind is not Kind.SCRIPT and ledger.has_tests():
+        return rejection(
+            "this project has tests, and the quote is not from a test run", "Run its tests."
+        )
+    return None
+
+
+def rule_passed(_: Ledger, run: Run) -> Outcome | None:
+    """3. It passed."""
+    if run.check and run.check.ending is not Ending.PASSED:
+        return rejection(
+            f"`{brief(run.check.command.text, 60)}` {run.check.ending.value}",
+            "Mend that and run it again.",
+        )
+    return None
+
+
+def rule_fresh(ledger: Ledger, run: Run) -> Outcome | None:
+    """4. No project file differs from when the check began."""
+    if run.saw is None:
+        return rejection(
+            "commands that write stand both before and after the check", "Run it by itself."
+        )
+    if stale := ledger.watcher.shown(ledger.stale(run.saw)):
+        return rejection(
+            f"{some(stale, 4)} changed after the check began", "Run it again, as your last action."
+        )
+    return None
+
+
+def rule_red(ledger: Ledger, _: Run) -> Outcome | None:
+    """5. No test is known to fail."""
+    names = [f"`{brief(run.check.command.text, 60)}`" for run in ledger.red() if run.check]
+    if names:
+        return rejection(
+            f"tests fail in {some(names, 2)}", "Make that same command pass.", only_once=True
+        )
+    return None
+
+
+def evidence(run: Run, line: str) -> str:
+    """The runner's summary, or else the quoted line unless the model had it echoed."""
+    if run.check and run.check.summary and run.check.summary.passed:
+        return run.check.summary.line
+    is_echoed = line in run.line and not (run.check and run.check.command.kind is Kind.SCRIPT)
+    return run.output.rpartition("\n")[2] if is_echoed else line
+
+
+def judge_receipt(ledger: Ledger, offers: list[str]) -> Outcome:
+    if not offers:
+        advice = "Run the tests, and end with `Receipt: <a line of their output>`."
+        return rejection("files changed, and there is no receipt", advice)
+    objections = []
+    for run, line in rule_quote(ledger, offers):
+        rules = (rule_check, rule_passed, rule_fresh, rule_red)
+        objection = next(filter(None, (rule(ledger, run) for rule in rules)), None)
+        if not objection:
+            return Outcome(Status.VERIFIED, run=run, receipt=evidence(run, line))
+        objections.append((not run.check, objection))
+    if objections:
+        return min(objections, key=operator.itemgetter(0))[1]
+    return rejection(
+        "the quote is in no command output of this turn", "Run the tests and copy a line exactly."
+    )
+
+
+def judge_pinned(ledger: Ledger, run: Run, ran: Ran) -> Outcome:
+    """The user wrote this command, so its exit status speaks unless a failure shows."""
+    shows_failure = run.check and run.check.ending in (Ending.FAILED, Ending.EMPTY)
+    if ran.status or ran.stopped or shows_failure:
+        return rejection("the pinned check did not pass", f"\n{run.output}\nFix that.")
+    if run.check and run.saw is not None and (stale := ledger.watcher.shown(ledger.stale(run.saw))):
+        return rejection(
+            f"the pinned check changed {some(stale, 4)} while it ran", "Look at that change."
+        )
+    return Outcome(
+        Status.VERIFIED, run=run, receipt=evidence(run, run.output.split("\n")[-2:][0].strip())
+    )
+
+
+def verdict_of(ledger: Ledger, outcome: Outcome, changed: list[Change]) -> Verdict:
+    watcher = ledger.watcher
+    diffs = map(watcher.diff, changed)
+    red = ledger.red()
+    return Verdict(
+        status=outcome.status,
+        reason=outcome.reason,
+        check=outcome.run.check.command.text if outcome.run and outcome.run.check else "",
+        receipt=outcome.receipt,
+        red_green=bool(outcome.run and ledger.went_green(outcome.run)),
+        changed=watcher.shown(change.name for change in changed),
+        tests_changed=watcher.shown(
+            name for name, before, _ in changed if before and is_test_file(name)
+        ),
+        still_red=[run.check.command.text for run in red if run.check],
+        lines=[None if rows is None else added_and_removed(rows) for rows in diffs],
+        failures=[ledger.failures(run) for run in red],
+    )
+
+
+# ==== 22 Sessions ====
+# The conversation as steps, in memory and on disk. Whatever was saved loads again.
+
+SESSION_FORMAT = 2
+USER = "user"  # the author of a prompt; a reply's author is its model and server
+PROGRAM = "codehamr"  # the author of a note
+ITEM_TEXTS = {
+    "message": ("role", "content"),
+    "function_call": ("call_id", "name", "arguments"),
+    "function_call_output": ("call_id", "output"),
+    "reasoning": (),
+}
 INTERRUPTED = "[interrupted: this call may have run in part, or not at all]"
+NO_REPLY = "(no reply)"
+PROMPT_FOLLOWS = f"\n\n{NOTE}The user's prompt:\n"
+STEERED = f"{NOTE}The user adds: "
+BYTE_KINDS = bytes.maketrans(
+    bytes([*range(48, 58), *range(65, 91), *range(97, 123)]), b"0" * 10 + b"A" * 26 + b"a" * 26
+)
 
 
 def texts(items: list[Json]) -> list[Any]:
     """What a chat template shows of the items."""
-    return [item[key] for item in items for key in ("content", "summary", "arguments", "output") if key in item]
+    keys = ("content", "summary", "arguments", "output")
+    return [item[key] for item in items for key in keys if key in item]
 
 
 def weigh(value: Any) -> float:
-    """Tokens, guessed on the high side. Lower-case words are cheap; a digit is often a token of its own, and so is each
-    broken-off run of letters in a hash."""
+    """Tokens, guessed on the high side. Lower-case words are cheap. A digit is often a token of its
+    own, and so is each broken-off run of letters in a hash."""
     kinds = json.dumps(value, ensure_ascii=False).encode(errors="replace").translate(BYTE_KINDS)
-    cheap, digits = kinds.count(b"a") + kinds.count(b" "), kinds.count(b"0")
-    return cheap / 4.5 + digits + (len(kinds) - cheap - digits) / 2 + kinds.count(b"a0") + kinds.count(b"aA")
+    cheap = kinds.count(b"a") + kinds.count(b" ")
+    digits = kinds.count(b"0")
+    breaks = kinds.count(b"a0") + kinds.count(b"aA")
+    return cheap / 4.5 + digits + (len(kinds) - cheap - digits) / 2 + breaks
+
+
+def result_item(call_id: str, output: str) -> Json:
+    return {"type": "function_call_output", "call_id": call_id, "output": output}
 
 
 class Step:
-    """A prompt, or a reply with its results. `author` is "user", or the model and server that replied."""
+    """A prompt, a note, or a reply with its results."""
 
-    def __init__(self, author: str, items: list[Json]) -> None:
-        self.author, self.items = author, list[Json]()
+    def __init__(self, author: str, items: list[Json], steering: Iterable[str] = ()) -> None:
+        self.author = author
+        self.items: list[Json] = []
+        self.steering = list(steering)  # what the user added to a prompt, until a shrink joins them
         self.unanswered: list[str] = []  # the ids of calls that have no result yet
+        self.weight = 0.0
         for item in items:
             self.add(item)
-
-    @functools.cached_property
-    def weight(self) -> float:
-        return weigh(texts(self.items)) + 8 * len(self.items)  # the template wraps each item
 
     def add(self, item: Json) -> None:
         if not all(isinstance(item[key], str) for key in ITEM_TEXTS[item["type"]]):
@@ -2331,26 +4509,37 @@ class Step:
         elif item["type"] == "function_call_output":
             self.unanswered.remove(item["call_id"])
         self.items.append(item)
-        self.__dict__.pop("weight", None)
+        self.weight += weigh(texts([item])) + 8  # the template wraps each item
 
-    def is_answer(self) -> bool:
-        return any(item.get("role") == "assistant" for item in self.items[-1:])
+    @property
+    def role(self) -> str:
+        """Of its last item: "user", "assistant", or "" for a step that made calls."""
+        return pick(str, self.items[-1], "role") if self.items else ""
+
+    def with_steering(self) -> Step:
+        if not self.steering:
+            return self
+        text = f"\n\n{STEERED}".join([self.items[0]["content"], *self.steering])
+        return Step(USER, [message("user", text)])
 
     def stubbed(self, longest: int) -> Step:
-        """Long texts give way to their ends, where the results are. Doing it twice changes nothing more."""
+        """Long texts give way to their ends, where the results are. A second time changes nothing."""
 
         def stub(text: Any) -> Any:
             if not isinstance(text, str) or len(text) <= longest + 40:
                 return text
             return f"{text[: longest // 3]} [… dropped to save room …] {text[-longest * 2 // 3 :]}"
 
+        if self.author == USER:
+            return self
         items = [dict(item) for item in without_reasoning(self.items)]
         for item in items:
             if "arguments" in item:
-                arguments = {key: stub(value) for key, value in pick(dict, parse_json(item["arguments"])).items()}
-                item["arguments"] = json.dumps(arguments, ensure_ascii=False)
+                arguments = pick(dict, parse_json(item["arguments"]))
+                stubs = {key: stub(value) for key, value in arguments.items()}
+                item["arguments"] = json.dumps(stubs, ensure_ascii=False)
             item.update({key: stub(item[key]) for key in ("output", "content") if key in item})
-        return self if self.author == "user" else Step(self.author, items)
+        return Step(self.author, items)
 
 
 def weight_of(steps: list[Step]) -> float:
@@ -2358,132 +4547,248 @@ def weight_of(steps: list[Step]) -> float:
 
 
 def latest_prompt(steps: list[Step]) -> Step:
-    return next(step for step in reversed(steps) if step.author == "user")
+    return next(step for step in reversed(steps) if step.author == USER)
 
 
-def result_item(call_id: str, output: str) -> Json:
-    return {"type": "function_call_output", "call_id": call_id, "output": output}
+def wire_items(steps: list[Step], identity: str) -> list[Json]:
+    """A request's input. Every call gets a result, reasoning goes back only to its author, and
+    user and assistant take turns, as some templates demand."""
+    items = []
+    reply_is_due = False
+    for step in steps:
+        if step.role == "user" and reply_is_due:
+            items.append(message("assistant", NO_REPLY))
+        elif step.role != "user" and not reply_is_due:
+            items.append(message("user", f"{NOTE}Go on."))
+        items += step.items if step.author == identity else without_reasoning(step.items)
+        items += [result_item(call_id, INTERRUPTED) for call_id in step.unanswered]
+        reply_is_due = step.role != "assistant"
+    return items
+
+
+def snapshot(steps: list[Step]) -> Json:
+    fields = [
+        {"author": step.author, "items": step.items, "steering": step.steering} for step in steps
+    ]
+    return {"type": "steps", "steps": fields}
+
+
+def typed_part(prompt: str) -> str:
+    return prompt.rpartition(PROMPT_FOLLOWS)[2]
 
 
 class Session:
-    """The conversation and its file. Each process writes a file of its own, even when it resumes another's."""
+    """Changes only through records. Each process writes a file of its own, even when it resumes."""
 
     def __init__(self, places: Places, instructions: str, emit: Emit) -> None:
-        self.places, self.instructions, self.emit = places, instructions, emit
-        self.name = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(4).hex()}"
-        self.id = self.name  # kept on resuming, since OpenRouter finds its cache by it
+        self.places = places
+        self.emit = emit
+        self.id = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(4).hex()}"  # kept on resuming
+        self.path: Path | None = None
+        self.can_save = True
+        self.instructions = instructions
+        self.title = ""  # the first prompt
         self.steps: list[Step] = []
-        self.call_ids: set[str] = set()
+        self.asides: list[str] = []  # for the model, with the next prompt
+        self.seen: list[
+            str
+        ] = []  # every text that the model was shown or wrote, even if since dropped
         self.totals: Json = {"input_tokens": 0, "output_tokens": 0, "cost": 0}
         self.scale = 1.0  # the server's tokens for each one that `weigh` guesses
-        self.path: Path | None = None
-        self.saving = True
-
-    def snapshot(self, steps: list[Step]) -> Json:
-        return {"type": "steps", "steps": [{"author": step.author, "items": step.items} for step in steps]}
+        self.verdict: Json = {}  # of the last turn, if it got one
 
     def apply(self, record: Json) -> None:
-        kind = record.get("type")
+        kind = record["type"]
         if kind == "session":
-            self.instructions, self.id = record["instructions"], record.get("id", self.id)
+            self.instructions = str(record["instructions"])
+            self.id = pick(str, record, "id") or self.id
+            self.title = pick(str, record, "title")
         elif kind == "steps":
-            self.steps = [Step(step["author"], step["items"]) for step in record["steps"]]
+            self.steps = []
+            for step in record["steps"]:
+                self.apply_step(step)
         elif kind == "step":
-            self.steps.append(Step(record["author"], record["items"]))
-        elif kind == "item":
-            self.steps[-1].add(record["item"])
+            self.apply_step(record)
+        elif kind in ("item", "note"):
+            self.apply_result(record)
+        elif kind == "steering":
+            latest_prompt(self.steps).steering.append(str(record["text"]))
+        elif kind in ("aside", "seen"):
+            (self.asides if kind == "aside" else self.seen).append(str(record["text"]))
         elif kind == "usage":
             self.totals = {key: total + record[key] for key, total in self.totals.items()}
-            self.scale = record.get("scale", self.scale)
+            self.scale = float(record.get("scale", self.scale))
+        elif kind == "verdict":
+            self.verdict = record
+
+    def apply_step(self, record: Json) -> None:
+        step = Step(record["author"], record["items"], record.get("steering", ()))
+        self.steps.append(step)
+        self.seen += [text for text in texts(step.items) if isinstance(text, str)]
+        if step.author == USER:
+            self.title = self.title or brief(typed_part(step.items[0]["content"]), 200)
+            self.asides = []
+            self.verdict = {}
+
+    def apply_result(self, record: Json) -> None:
+        """A result, or a note at the end of the last one."""
+        step = self.steps[-1]
+        if record["type"] == "item":
+            step.add(record["item"])
+            self.seen.append(record["item"]["output"])
+        else:
+            step.items[-1] = step.items[-1] | {"output": step.items[-1]["output"] + record["text"]}
+            step.weight += weigh(record["text"])
 
     def record(self, record: Json) -> None:
-        if self.saving:
+        if self.can_save:
             try:
                 if not (self.path and self.path.exists()):  # `git clean` may have taken it
                     self.path = self.create()
-                append_line(self.path, json.dumps(record))
+                self.places.append(self.path, json.dumps(record))
             except OSError as error:
-                self.saving = False
-                self.emit("notice", text=f"This session is not being saved ({cause(error)}).")
+                self.can_save = False
+                self.emit(Notice(f"This session is not being saved ({cause(error)})."))
         self.apply(record)
 
-    def add(self, author: str, items: list[Json]) -> None:
-        self.record({"type": "step", "author": author, "items": items})
-
     def create(self) -> Path:
-        head = {"type": "session", "format": SESSION_FORMAT, "id": self.id, "instructions": self.instructions}
-        records = (head, self.snapshot(self.steps), {"type": "usage", **self.totals, "scale": self.scale})
-        path = self.places.own(f"sessions/{self.name}.jsonl")
-        write_whole(path, hide("".join(json.dumps(record) + "\n" for record in records)).encode(), 0o600)
+        head = {"type": "session", "format": SESSION_FORMAT, "id": self.id, "title": self.title}
+        records = [head | {"instructions": self.instructions}, snapshot(self.steps)]
+        records.append({"type": "usage", **self.totals, "scale": self.scale})
+        records += [{"type": "aside", "text": text} for text in self.asides]
+        records += [self.verdict] if self.verdict else []
+        path = self.places.private_folder / "sessions" / f"{self.id}.{os.urandom(3).hex()}.jsonl"
+        self.places.save(path, hide("".join(json.dumps(record) + "\n" for record in records)))
         return path
 
-    def resume(self) -> None:
-        files = [path for path in self.places.own_folder.glob("sessions/*.jsonl") if resolved(path) == path]
-        if not files:
-            raise Failure("This project has no session to resume. Leave out --resume to begin one.")
-        records = json_lines(latest := max(files, key=lambda path: path.stat().st_mtime_ns))
-        head = pick(dict, next(records, None))
-        if pick(int, head, "format") != SESSION_FORMAT:
-            raise Failure(f"{latest} is damaged or was written by a newer codehamr. Update, or move the file away.")
-        for record in itertools.chain([head], records):
-            with contextlib.suppress(LookupError, TypeError, ValueError, AttributeError):  # a damaged record
-                self.apply(record)
-        self.steps = list(itertools.dropwhile(lambda step: step.author != "user", self.steps))
-        self.call_ids = {item["call_id"] for step in self.steps for item in step.items if "call_id" in item}
+    def add(self, author: str, items: list[Json]) -> None:
+        if items:
+            self.record({"type": "step", "author": author, "items": items})
 
-    def items(self, identity: str) -> list[Json]:
-        """The request's input. Every call gets a result, and reasoning goes back only to its own author."""
-        items = []
-        for step in self.steps:
-            items += step.items if step.author == identity else without_reasoning(step.items)
-            items += [result_item(call_id, INTERRUPTED) for call_id in step.unanswered]
-        return items
+    def tell_later(self, text: str) -> None:
+        self.record({"type": "aside", "text": NOTE + text})
+
+    def ends_in_result(self) -> bool:
+        return not self.steps[-1].role and not self.steps[-1].unanswered
+
+    def call_ids(self) -> set[str]:
+        return {item["call_id"] for step in self.steps for item in step.items if "call_id" in item}
 
 
-# ━━ 16 Context ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
-# Each request is the last one plus new items, so the server's cache holds, until one large shrink makes room.
+def session_files(places: Places) -> dict[str, Path]:
+    """The newest file of each session, newest first."""
+    files: dict[str, Path] = {}
+    for path in sorted(
+        places.private_files("sessions/*.jsonl"), key=os.path.getmtime, reverse=True
+    ):
+        files.setdefault(pick(str, next(json_lines(path), None), "id") or path.stem, path)
+    return files
+
+
+def load_session(places: Places, session_id: str, emit: Emit) -> Session:
+    """The most recent one, if no id is given."""
+    files = session_files(places)
+    if not files:
+        raise Failure("This project has no session to resume. Leave out --resume to begin one.")
+    session = Session(places, "", emit)
+    session.id = session_id or next(iter(files))
+    if session.id not in files:
+        raise Failure(
+            f"This project has no session {session.id}. Its latest are {some(list(files), 3)}."
+        )
+    path = files[session.id]
+    head = next(json_lines(path), None)
+    if (
+        not 1 <= pick(int, head, "format") <= SESSION_FORMAT
+        or not session.id.replace("-", "").isalnum()
+    ):
+        raise Failure(
+            f"{path} is damaged or was written by a newer codehamr. Update, or move the file away."
+        )
+    for record in json_lines(path):
+        with contextlib.suppress(LookupError, TypeError, ValueError, AttributeError, StopIteration):
+            session.apply(record)  # a damaged record costs only itself
+    session.steps = list(itertools.dropwhile(lambda step: step.author != USER, session.steps))
+    return session
+
+
+# ==== 23 Context ====
+# Each request is the last one plus new items, so the server's cache holds, until one large shrink.
+
+STUB_LENGTH = 120
+
+
+def with_stubs(steps: list[Step], budget: float) -> list[Step]:
+    """All but the newest steps become stubs. The very newest stays, as far as it fits."""
+    totals = itertools.accumulate(step.weight for step in reversed(steps[:-1]))
+    boundary = len(steps) - 1 - sum(total < budget / 20 for total in totals)
+    kept = [
+        step.stubbed(int(budget / 3) if step.role else STUB_LENGTH) for step in steps[:boundary]
+    ]
+    kept += steps[boundary:]
+    room = budget - latest_prompt(steps).weight
+    longest = int(budget * 4)
+    while kept[-1].author != USER and kept[-1].weight > room:
+        longest = longest * 2 // 3
+        if longest < 40:
+            return kept[:-1]
+        kept[-1] = steps[-1].stubbed(longest)
+    return kept
 
 
 def shrunk(steps: list[Step], budget: float) -> list[Step]:
-    """Keeps the newest tenth of the budget whole and makes stubs of the rest; then the oldest stubs go, and last the
-    earlier prompts. The current prompt always stays, and as much of the newest step as fits."""
-    prompt, newest, boundary, spent = latest_prompt(steps), steps[-1], len(steps) - 1, 0.0
-    while boundary and (spent := spent + steps[boundary - 1].weight) < budget / 10:
-        boundary -= 1
-    kept = [step.stubbed(int(budget / 3) if step.is_answer() else 120) for step in steps[:boundary]]  # it may be a plan
-    kept, longest = kept + steps[boundary:], int(budget * 4)
-    while newest is not prompt and prompt.weight + kept[-1].weight > budget and longest > 40:
-        kept[-1] = newest.stubbed(longest := longest * 2 // 3)
-    if newest is not prompt and prompt.weight + kept[-1].weight > budget:
-        kept.pop()
-    stubs = [step for step in kept[:-1] if step.author != "user"]
-    prompts = [step for step in kept[:-1] if step.author == "user" and step is not prompt]
+    """After the stubs are made, the oldest go, and last the earlier prompts. The server must read
+    all that is kept again, so that is little. The current prompt always stays."""
+    kept = with_stubs([step.with_steering() for step in steps], budget)
+    stubs = [step for step in kept[:-1] if step.author != USER]
+    prompts = [
+        step for step in kept[:-1] if step.author == USER and step is not latest_prompt(kept)
+    ]
+    prompts.sort(key=lambda step: step.weight < budget / 4)  # a long paste goes first
     excess = weight_of(kept) - budget * 0.8
     if excess > weight_of(stubs):  # dropping any step costs the whole cache, so many go at once
         excess = weight_of(kept) - budget / 2
-    elif weight_of(stubs) > budget / 3:
-        excess = max(excess, weight_of(stubs) - budget / 6)
-    for step in stubs + sorted(prompts, key=lambda step: step.weight < budget / 4):  # a long paste goes first
+    else:
+        excess = max(excess, weight_of([step for step in stubs if not step.role]) - budget / 8)
+    for step in (
+        sorted(stubs, key=lambda step: bool(step.role)) + prompts
+    ):  # an answer may be a plan
         if excess > 0:
             kept.remove(step)
             excess -= step.weight
-    return list(itertools.dropwhile(lambda step: step.author != "user", kept))
+    return list(itertools.dropwhile(lambda step: step.author != USER, kept))
 
 
 class Context:
-    """One session in the window of one client."""
+    """One session in the window of one server."""
 
-    def __init__(self, session: Session, client: Client, watcher: Watcher, emit: Emit) -> None:
-        self.session, self.client, self.watcher, self.emit = session, client, watcher, emit
-        self.fields = {"instructions": session.instructions, "tools": TOOLS, "session_id": session.id}
+    def __init__(self, session: Session, server: Server, emit: Emit) -> None:
+        self.session = session
+        self.server = server
+        self.emit = emit
+        self.fields = {
+            "instructions": session.instructions,
+            "tools": TOOLS,
+            "session_id": session.id,
+        }
         self.harness = weigh([session.instructions, TOOLS])
-        self.shrinks = self.last_count = 0
+        self.shrinks = 0
+        self.has_hinted = False  # at the server's tool parser
+        self.last_count = 0  # the server's count of the last request, if the next cannot be smaller
+
+    @property
+    def room(self) -> int:
+        """Characters for one result: about an eighth of the window, and more of a tiny one."""
+        window = self.server.window
+        return min(max(window // 2, min(window, 4000)), 40_000)
 
     def budget(self, steps: list[Step]) -> float:
-        """The weight that the steps may have, after the instructions, the schemas and room for a reply. The server has
-        not counted the newest step yet, so that one gets no discount."""
-        window, wish, scale = self.client.window, self.client.profile.max_tokens, self.session.scale
-        reserve = max(min(window / 5, MAX_REPLY_TOKENS), window / 10, min(wish, window / 2))
+        """The weight that the steps may have beside the harness and a reply. The server has not
+        counted the newest step yet, so that one gets no discount."""
+        window = self.server.window
+        scale = self.session.scale
+        wished = min(self.server.profile.max_tokens, window / 2)
+        reserve = max(min(window / 5, MAX_REPLY_TOKENS), window / 10, wished)
         room = (window - reserve) / scale - self.harness
         return room - min(weight_of(steps[-1:]), room * scale) * max(1 / scale - 1, 0)
 
@@ -2493,316 +4798,678 @@ class Context:
     def tokens(self, steps: list[Step]) -> int:
         return int(self.session.scale * (self.harness + weight_of(steps)))
 
+    def show_gauge(self, used: int = 0) -> None:
+        used = used or (self.tokens(self.session.steps) if self.session.steps else 0)
+        window = self.server.window if self.server.surveyed or self.server.has_answered else 0
+        self.emit(Gauge(self.server.profile.model, used, window, self.session.totals["cost"]))
+
     def require_room(self, prompt: Step) -> None:
         if not self.fits([prompt]):
-            sizes = f"about {self.tokens([prompt]):,} tokens, and the window of {self.client.window:,}"
-            cure = RAISE_WINDOW if self.client.window < self.client.profile.window else "Or raise context_size."
-            raise Failure(f"The prompt and instructions need {sizes} must also hold a reply.\nShorten them. {cure}")
+            sizes = (
+                f"about {self.tokens([prompt]):,} tokens, and the window of {self.server.window:,}"
+            )
+            cure = (
+                RAISE_WINDOW
+                if self.server.window < self.server.profile.window
+                else "Or raise context_size."
+            )
+            raise Failure(
+                f"The prompt and instructions need {sizes} must also hold a reply.\nShorten them. {cure}"
+            )
 
-    def shrink(self) -> None:
-        self.require_room(latest_prompt(self.session.steps))
-        changed = some(self.watcher.shown(self.watcher.changed()), 20)
-        reminder = f"{NOTE}Older steps were shortened. Files you have changed: {changed}.\n" if changed else ""
+    def add_prompt(self, prompt: str) -> None:
+        """With what happened since the last turn, as far as there is room."""
+        self.require_room(Step(USER, [message("user", prompt)]))
+        text = prompt
+        for count in range(1, len(self.session.asides) + 1):
+            longer = "\n".join(self.session.asides[-count:]) + PROMPT_FOLLOWS + prompt
+            text = longer if self.fits([Step(USER, [message("user", longer)])]) else text
+        self.session.add(USER, [message("user", text)])
+
+    def shrink(self, changed: list[str]) -> None:
+        self.require_room(latest_prompt(self.session.steps).with_steering())
+        reminder = (
+            f"{NOTE}Older steps were shortened. Files you have changed: {some(changed, 20)}.\n"
+        )
         steps = shrunk(self.session.steps, self.budget(self.session.steps) - weigh(reminder))
-        if results := [item for step in steps for item in step.items if "output" in item]:
-            results[-1]["output"] = reminder + results[-1]["output"]
-        self.session.record(self.session.snapshot(steps))
-        self.shrinks, self.last_count = self.shrinks + 1, 0
-        self.emit("shrink", tokens=self.tokens(steps))
+        if changed and "output" in steps[-1].items[-1]:
+            steps[-1].items[-1]["output"] = reminder + steps[-1].items[-1]["output"]
+        self.session.record(snapshot(steps))
+        self.shrinks += 1
+        self.last_count = 0
+        self.emit(Shrink(self.tokens(steps)))
 
-    def request(self) -> Reply:
-        """Sends what fits. If the server refuses it or silently cuts it, learns from that and sends less."""
-        client, session, refused = self.client, self.session, None
+    def warm(self) -> None:
+        """Has the server read all that will come before the next prompt."""
+        steps = list(self.session.steps) if self.fits(self.session.steps) else []
+        steps.append(Step(USER, [message("user", "hi")]))
+        self.server.touch(self.fields, wire_items(steps, self.server.identity))
+
+    def request(self, changed: Callable[[], list[str]]) -> Response:
+        """Sends what fits. If the server refuses it or silently cuts it, learns and sends less."""
+        refused = None
         for _ in range(6):
-            if not self.fits(session.steps):
-                self.shrink()
-            items, guess = session.items(client.identity), self.tokens(session.steps)
-            most = min(client.profile.max_tokens or MAX_REPLY_TOKENS, int((client.window - guess) * 0.9))
-            if (items, most) == refused:
+            if not self.fits(self.session.steps):
+                self.shrink(changed())
+            items = wire_items(self.session.steps, self.server.identity)
+            guess = self.tokens(self.session.steps)
+            cap = self.server.profile.max_tokens or MAX_REPLY_TOKENS
+            cap = max(min(cap, int((self.server.window - guess) * 0.9)), 32)
+            if (items, cap) == refused:
                 break
-            self.emit("status", used=guess, window=client.window)
+            self.show_gauge()
             try:
-                reply = client.complete(self.fields, items, max(most, 32), self.emit)
-                self.account(reply, items, guess)
-                return reply
+                response = self.server.complete(self.fields, items, cap, self.emit)
+                self.account(response, items, guess)
+                return response
             except Overflow as overflow:
-                (said, named), refused = overflow.args, (items, most)
-                window = named or client.served or max(int(guess * 0.9), min(client.window // 2, 4096))
-                if window < client.window:
-                    client.window = window
-                else:  # the window was known, so the guess was too low
-                    session.scale *= min(max(client.window / guess, 1.1), 4)
-                self.emit("notice", text=f"{said} Going on in a window of {client.window:,} tokens.")
-        raise Failure(f"The conversation does not fit the server's window, however it is shortened.\n{RAISE_WINDOW}")
+                refused = (items, cap)
+                if not self.server.narrow(overflow, guess):  # then the guess was too low
+                    self.session.scale *= min(max(self.server.window / guess, 1.1), 4)
+                self.emit(
+                    Notice(f"{overflow} Going on in a window of {self.server.window:,} tokens.")
+                )
+        raise Failure(
+            f"The conversation does not fit the server's window, however it is shortened.\n{RAISE_WINDOW}"
+        )
 
     def was_cut(self, counted: int, items: list[Json], guess: int) -> bool:
-        """Ollama drops old messages without a word. It then counts fewer tokens than before, or than is possible."""
-        client = self.client
-        may_cut = client.is_ollama or not (client.profile.key or client.served)
-        if not may_cut or counted <= 256 or guess <= max(2048, client.served / 2):
+        """A server that drops old messages counts fewer tokens than before, or than is possible."""
+        served = self.server.served
+        if not self.server.may_cut_prompts() or counted <= 256 or guess <= max(2048, served / 2):
             return False
-        if counted < self.last_count or 0 < client.served < guess:
+        if counted < self.last_count or 0 < served < guess:
             return True
-        return counted < guess * 0.6 and counted < len(re.sub(r"(.)\1{3,}", "", str(texts(items)))) / 8
+        return (
+            counted < guess * 0.6 and counted < len(re.sub(r"(.)\1{3,}", "", str(texts(items)))) / 8
+        )
 
-    def account(self, reply: Reply, items: list[Json], guess: int) -> None:
-        counted, written, scale = reply.tokens("input"), reply.tokens("output"), self.session.scale
+    def account(self, response: Response, items: list[Json], guess: int) -> None:
+        counted = response.tokens("input")
+        written = response.tokens("output")
         plain = without_reasoning(items)  # templates may leave old reasoning out
-        cut = self.was_cut(counted, plain, guess)
-        if counted and not cut:
+        was_cut = self.was_cut(counted, plain, guess)
+        scale = self.session.scale
+        if counted and not was_cut:
             scale = min(max(scale * counted / guess, 0.2), 5)
-        usage = {"input_tokens": counted, "output_tokens": written, "cost": reply.cost()}
-        self.session.record({"type": "usage", **usage, "scale": scale})
-        self.emit("usage", **usage, seconds=round(time.monotonic() - reply.began, 3))
-        self.emit("status", used=(counted or guess) + written, cost=self.session.totals["cost"])
-        if cut:
-            window = self.client.served or max(1 << (max(counted, self.last_count) - 1).bit_length(), 2048)
-            raise Overflow(f"The server silently cut the prompt. {RAISE_WINDOW}", window)
+        seconds = round(time.monotonic() - response.began, 3) if response.began else 0
+        usage = Usage(counted, written, response.cost(), seconds)
+        self.session.record(as_json(usage) | {"scale": scale})
+        self.emit(usage)
+        self.show_gauge((counted or guess) + written)
+        if was_cut:
+            likely = max(1 << (max(counted, self.last_count) - 1).bit_length(), 2048)
+            raise Overflow(
+                f"The server silently cut the prompt. {RAISE_WINDOW}", self.server.served or likely
+            )
         self.last_count = counted if len(plain) == len(items) else 0
 
 
-# ━━ 17 Agent loop ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
-# Emits events and asks questions, and knows nothing of the terminal. KeyboardInterrupt cancels a turn at any moment.
+# ==== 24 Tools ====
+# The four tools. Each asks the gate, and has what it changes written down for receipts and undo.
 
-LIVE_EVENTS = (*DELTAS.values(), "phase", "output", "status")  # for a screen only; neither logged nor printed
+COMMAND_SECONDS = 120
+MAX_COMMAND_SECONDS = 3600
 
 
-class Agent:
-    def __init__(self, options: argparse.Namespace, emit: Emit, ask: Ask) -> None:
-        self.options, self.listener, self.hinted = options, emit, False
-        self.places = Places()
-        self.config = Config(self.places)
-        if self.config.logging:
-            with contextlib.suppress(OSError):
-                write_whole(self.places.own("log.txt"), b"", 0o600)
-        self.gate = Gate(options.yolo, options.readonly, ask, self.emit)
-        self.confirm = None if options.yolo else ask
-        self.watcher = Watcher(self.places, self.emit)
-        self.ledger = Ledger(self.watcher)
-        named = options.model in self.config.profiles
-        self.first_profile = options.model if named else self.config.active
-        self.url = os.environ.get("CODEHAMR_URL", "").strip()  # it overrides the first profile only
-        self.session = self.new_session()
-        if options.resume:
-            self.session.resume()
-        self.use(self.first_profile, "" if named else options.model)
+def seconds_for(timeout: int) -> float:
+    if timeout > MAX_COMMAND_SECONDS:  # models trained on other agents give milliseconds
+        return min(timeout / 1000, MAX_COMMAND_SECONDS)
+    return timeout if timeout > 0 else COMMAND_SECONDS
 
-    def use(self, name: str, model: str = "", config: Config | None = None) -> None:
-        url = self.url if name == self.first_profile else ""
-        self.client = Client((config or self.config).profile(name, self.confirm, model, url))
-        self.context = Context(self.session, self.client, self.watcher, self.emit)
 
-    def new_session(self) -> Session:
-        return Session(self.places, session_instructions(self.places, self.pinned, self.emit), self.emit)
+class Tools:
+    """For one turn."""
 
-    def clear(self) -> None:
-        self.session = self.new_session()
-        self.context = Context(self.session, self.client, self.watcher, self.emit)
-        self.session.record({"type": "cleared"})  # so that --resume does not bring the old conversation back
+    def __init__(self, gate: Gate, context: Context, history: History, ledger: Ledger) -> None:
+        self.gate = gate
+        self.context = context
+        self.history = history
+        self.ledger = ledger
+        self.watcher = history.watcher
+        self.project = gate.places.project
+        self.emit = context.emit
+        self.was_interrupted = False
 
-    @property
-    def pinned(self) -> str:
-        return self.options.check or self.config.check
-
-    @property
-    def room(self) -> int:
-        """Characters for one result: about an eighth of the window, and more of a tiny one."""
-        return min(max(self.client.window // 2, min(self.client.window, 4000)), 40_000)
-
-    def emit(self, kind: str, **fields: Any) -> None:
-        if self.config.logging and kind not in LIVE_EVENTS:
-            with contextlib.suppress(OSError):
-                entry = "\n".join(f"  {key}: {value}" for key, value in fields.items())
-                append_line(self.places.own("log.txt"), f"{time.strftime('%H:%M:%S')} {kind}\n{entry}")
-        self.listener(kind, **fields)
-
-    def turn(self, prompt: str) -> Json:
-        """Always ends in a verdict."""
-        self.ledger, self.gate.unasked, before = Ledger(self.watcher), False, self.session.totals
-        scale = self.session.scale
+    def use(self, call: ToolCall) -> Result:
+        """A failure is a result for the model, never a crash."""
+        tool = call.item["name"]
         try:
-            self.emit("prompt", text=prompt)
-            self.emit("phase", text="asking the server")
-            self.client.survey(self.emit)
-            self.context.require_room(Step("user", [message("user", prompt)]))
-            self.session.add("user", [message("user", prompt)])
-            self.announce_check()
-            outcome = self.loop()
-        except KeyboardInterrupt:
-            outcome = Outcome("cancelled")
-        except (Failure, OSError) as error:
-            outcome = Outcome("error", hide(cause(error)))
-            self.session.scale = min(self.session.scale, scale)  # overflows that nothing cured must not bar all prompts
-        spent = {key: round(self.session.totals[key] - before[key], 9) for key in before}
-        ending = verdict(outcome.status, outcome.reason, **self.ledger.facts(outcome), **spent)
-        if self.pinned and outcome.status == "verified":
-            ending["check"] = self.pinned
-        self.watcher.save_byproducts()
-        if self.session.path:
-            self.session.record({"type": "verdict", **ending})
-        self.emit("verdict", **ending)
-        return ending
+            if call.error:
+                self.ledger.writes_tried += tool in ("write_file", "edit_file")
+                raise Failure(call.error)
+            if tool != "bash":
+                return Result(tool, hide(self.file_tool(tool, **call.arguments)), failed=False)
+            refuse_stand_ins(call.arguments["command"])
+            run, ran = self.bash(
+                call.arguments["command"], seconds_for(call.arguments.get("timeout", 0))
+            )
+            failed = ran.status or ran.stopped or (run.check and run.check.ending is Ending.FAILED)
+            return Result(tool, run.output, bool(failed))
+        except (Failure, OSError, ValueError) as error:
+            self.ledger.was_denied |= isinstance(error, Denied)
+            return Result(tool, hide(f"Error: {cause(error)}"), failed=True)
 
-    def announce_check(self) -> None:
-        """The instructions stay as the session began, so a check that was pinned or dropped since needs a note."""
-        notes = texts([item for step in self.session.steps if step.author == "codehamr" for item in step.items])
-        told = [text for text in (UNPINNED, self.session.instructions, *notes) if PINNED in text or UNPINNED in text]
-        if (rule := f"{PINNED} `{self.pinned}`" if self.pinned else UNPINNED) not in told[-1]:
-            self.note(rule)
+    def bash(
+        self, line: str, seconds: float, is_pinned: bool = False, by_user: bool = False
+    ) -> tuple[Run, Ran]:
+        only_looks = all(command.kind is Kind.LOOK for command in commands_in(line))
 
-    def loop(self) -> Outcome:
-        stalls, rejections, unfinished = 0.0, 0, ""
-        for _ in range(self.options.max_steps):
-            text, calls, cut = self.step()
-            if calls:
-                news = [self.answer(call) for call in calls]
-                stall, unfinished = "" if any(news) else "kept repeating the same calls", ""
-            elif cut or not text.strip():
-                self.note(f"Your reply was cut off. Go on, briefly. If it was a call: {SMALLER}" if cut else EMPTY)
-                stall, unfinished = f"kept sending {'cut-off' if cut else 'empty'} replies", unfinished + text
-            else:
-                self.emit("reply", text=unfinished + text)
-                outcome = self.conclude(unfinished + text)
-                if not outcome.advice or rejections == MAX_REJECTIONS:
-                    return outcome
-                self.emit("rejection", text=outcome.reason)
-                self.note(f"Not accepted: {outcome.reason}. {outcome.advice}")
-                stall, unfinished, rejections = "", "", rejections + 1
-            stalls = stalls + 1 if stall else max(stalls - 0.5, 0)
-            if stalls >= MAX_STALLS:
-                return Outcome("unverified", f"stopped, because the model {stall}")
-        return Outcome("unverified", f"stopped at the limit of {self.options.max_steps} steps")
+        def prepare() -> None:
+            self.emit(Phase("running a command"))
+            if not only_looks:
+                self.history.before_command(self.notice_users_changes())
 
-    def note(self, text: str) -> None:
-        self.session.add("codehamr", [message("user", NOTE + text)])
+        job = Job(line, seconds, self.context.room, lambda output: self.emit(Progress(output)))
+        ran = self.gate.run(job, prepare, by_user)
+        self.was_interrupted = ran.stopped is Stop.USER
+        if only_looks:
+            return self.ledger.record(line, ran, None, []), ran
+        changes = self.watcher.scan()
+        check = check_in(line, ran, str(self.project))
+        if check and is_pinned:
+            check = check._replace(is_test=True)
+        run = self.ledger.record(line, ran, check, changes)
+        self.keep(
+            [
+                change
+                for change in changes
+                if not change.after or change.name not in self.ledger.byproducts
+            ]
+        )
+        return run, ran
 
-    def step(self) -> tuple[str, list[Call], bool]:
-        reply = self.context.request()
-        text, sent = "".join(reply.deltas), reply.of("function_call")
-        if reply.cut:
-            text = without_repetition(text)
-        if not sent:
-            text, sent, unclosed = split_printed_calls(text)
-            reply.cut |= unclosed
-            if not self.hinted and (sent or re.search(LEAKED_CALL, text)):
-                self.hinted = True
-                self.emit("notice", text="A call came as text. Check the server's tool parser and chat template.")
-        calls = [repair_call(item, self.session.call_ids) for item in sent]
-        said = message("assistant", text)
-        if phases := [item["phase"] for item in reply.of("message") if item.get("phase")]:
-            said["phase"] = phases[-1]
-        items = ([said] if text.strip() else []) + [call.item for call in calls]
-        if items:
-            self.session.add(self.client.identity, items if reply.cut and not calls else reply.of("reasoning") + items)
-        if calls and text.strip():
-            self.emit("remark", text=text)
-        return without_thoughts(text), calls, reply.cut
+    def notice_users_changes(self) -> bool:
+        changes = self.watcher.scan()
+        self.ledger.note(changes, by_tool=False)
+        return bool(changes)
 
-    def conclude(self, reply: str) -> Outcome:
-        offers = [offer for offer in labelled("Receipt", reply) if not re.match(NOTHING + "($|[(—–-])", offer)]
-        changed = self.watcher.changed()
-        needed = offers or changed or self.ledger.tried_writing or (self.pinned and self.options.print)
-        excuses = [rest for rest in labelled("Unverified", reply) if not (offers and re.match(NOTHING + "$", rest))]
-        excuse = brief("".join(excuses[-1:]).strip().partition("\n")[0].strip("*_` "), 300)
-        gave_up = Outcome("unverified", f"the model says: {excuse}") if excuses else None
-        if self.gate.unasked:
-            return Outcome("unverified", "a call was denied, with nobody to ask; --yolo approves everything")
-        if needed and self.pinned:
-            outcome = self.run_pinned()
-            return gave_up if gave_up and outcome.advice else outcome
-        if needed and self.ledger.was_denied and not (changed or offers):
-            return gave_up or Outcome("unverified", "the change was denied")
-        return gave_up or (self.ledger.judge(offers) if needed else self.ledger.unchanged())
+    def keep(self, changes: list[Change]) -> None:
+        self.history.current.add(changes)
+        store = self.watcher.store
+        lost = [
+            name
+            for name, before, _ in changes
+            if before and not (store.objects / before.digest).exists()
+        ]
+        if lost or (changes and store.trouble):
+            names = some(self.watcher.shown(lost or [change.name for change in changes]))
+            reason = (
+                store.trouble or "no copy of the earlier content could be kept within the limits"
+            )
+            self.emit(Notice(f"/undo may not be able to take back {names}: {reason}."))
+            store.trouble = ""
+
+    def file_tool(self, tool: str, path: str, **arguments: Any) -> str:
+        given = self.project / os.path.expanduser(path)
+        file = resolved(given)
+        shown = (
+            file.relative_to(self.project).as_posix()
+            if file.is_relative_to(self.project)
+            else str(file)
+        )
+        self.emit(Call(tool, shown))
+        self.ledger.writes_tried += tool != "read_file" and file.is_relative_to(self.project)
+        if tool != "read_file" and path.endswith("/"):
+            raise Failure(f"{path} names a folder. Name a file; its folders are created with it.")
+        if (
+            tool == "read_file"
+            or arguments.get("old_string")
+            or (tool == "edit_file" and file.exists())
+        ):
+            self.require_existing(file, shown)
+            self.gate.allow_reading(given)  # an edit that misses shows lines too
+        if tool == "read_file":
+            return page_of(file, self.context.room, **arguments) + self.rules_over(file)
+        return self.write(file, shown, arguments) + self.rules_over(file)
+
+    def require_existing(self, file: Path, shown: str) -> None:
+        if os.path.lexists(file):
+            return
+        if not file.is_relative_to(self.project):  # small models invent absolute paths
+            raise Failure(
+                f"There is no {file}. Give a path relative to the project, such as {file.name}."
+            )
+        nearest = nearest_path(file, self.project)
+        hint = (
+            f"Did you mean {nearest}?"
+            if nearest
+            else "Check the path, or create it with write_file."
+        )
+        raise Failure(f"{shown}: No such file. {hint}")
+
+    def rules_over(self, file: Path) -> str:
+        """Names each AGENTS.md between the project and the file, the first time."""
+        found = [folder / "AGENTS.md" for folder in folders_down(self.project, file)[1:]]
+        names = [
+            rules.relative_to(self.project).as_posix() for rules in found if os.path.isfile(rules)
+        ]
+        notes = [f"\n{NOTE}{name} has rules for files here. Read it." for name in names]
+        return "".join(
+            note for note in notes if not any(note in text for text in self.context.session.seen)
+        )
+
+    def write(self, file: Path, shown: str, arguments: Json) -> str:
+        before = current_text(file)
+        after = planned_text(before, arguments)
+        if before and "content" in arguments:
+            self.require_seen(before, after, shown)
+        data = after.encode(errors="surrogateescape")
+        rows = numbered_diff(before or "", after)
+        self.gate.write(file, data, rows, self.watching_write(file, before, data))
+        self.ledger.writes_made += 1
+        written = bare_lines(after) - bare_lines(before or "")
+        self.context.session.record({"type": "seen", "text": "\n".join(written)})
+        added, removed = added_and_removed(rows)
+        summary = f"{'Created' if before is None else 'Changed'} {shown}: {added} lines added, {removed} removed."
+        return f"{summary} {oddity_of(arguments.get('content', ''))}".strip()
+
+    def require_seen(self, before: str, after: str, shown: str) -> None:
+        readable = before.encode(errors="surrogateescape").decode(errors="replace")
+        if unseen := unseen_lines(readable, after, self.context.session.seen):
+            problem = (
+                f"{shown} has {len(unseen)} lines that you have not seen, and this would drop them"
+            )
+            raise Failure(
+                f"Nothing was written: {problem}. Read the whole file first, or use edit_file."
+            )
+
+    @contextlib.contextmanager
+    def watching_write(self, file: Path, before: str | None, data: bytes) -> Iterator[None]:
+        if current_text(file) != before:
+            raise Failure(f"{file.name} changed while the user was being asked. Read it again.")
+        name = self.watcher.name_of(file)
+        if not name:
+            yield
+            return
+        self.ledger.note(self.watcher.scan_before_writing(name), by_tool=False)
+        old = self.watcher.version(name)
+        new = Version(digest_of(data), old.mode if old else stat.S_IFREG | 0o644)
+        self.history.before_write(Change(name, old, new))
+        try:
+            yield
+        finally:
+            changes = self.watcher.scan_files([name])
+            self.ledger.note(changes, by_tool=True)
+            self.keep(
+                changes or [Change(name, old, old)]
+            )  # which corrects the journal after a failure
+
+
+# ==== 25 Loop ====
+# Emits events and asks questions, and knows no terminal. KeyboardInterrupt cancels at any moment.
+
+MAX_STALLS = 5  # steps that bring nothing new; one that does wins half of one back
+REPEATED = f"{NOTE}You already made this call and got this result. Do something else, or finish.\n"
+DISCARDED = "Your last reply was discarded."
+AGAIN = "Then give your whole final answer again."
+
+
+class Options(NamedTuple):
+    prompt: str
+    headless: bool
+    check: str
+    model: str
+    resume: str | None  # a session's id, or "" for the most recent
+    mode: Mode
+    max_steps: int
+    update: bool
+
+
+class Pinned(NamedTuple):
+    line: str  # empty if no check is pinned
+    by_user: bool  # with --check, so that it needs no approval
+    always: bool  # also after a turn that changed nothing
+
+
+class Turn:
+    """Runs steps until there is an outcome."""
+
+    def __init__(self, tools: Tools, pinned: Pinned, steering: Callable[[], list[str]]) -> None:
+        self.tools = tools
+        self.ledger = tools.ledger
+        self.context = tools.context
+        self.session = tools.context.session
+        self.emit = tools.emit
+        self.pinned = pinned
+        self.steering = steering
+        self.results: set[int] = set()  # each call with its result and the state of things then
+        self.stalls = 0.0
+        self.slips: collections.Counter[Slip] = collections.Counter()  # since the last call
+        self.rejections: list[Outcome] = []
+        self.unfinished = ""  # the start of an answer that was cut off
+        self.was_concluded = False  # by a final reply, rather than cut short
+
+    def run(self, max_steps: int) -> Outcome:
+        for _ in range(max_steps):
+            if outcome := self.step():
+                return outcome
+        return Outcome(Status.UNVERIFIED, f"stopped at the limit of {max_steps} steps")
+
+    def step(self) -> Outcome | None:
+        try:
+            response = self.context.request(self.changed_names)
+        except Unparsable as error:
+            return self.send_back(UNPARSABLE._replace(hint=f"{PARSER_HINT} It said: {error}"), [])
+        said = understood(response, self.session.call_ids())
+        if said.calls:
+            return self.act(said)
+        if self.steer(said.items):
+            return None
+        slip = slip_in(said)
+        if slip and not (slip.stands and self.slips[slip]):
+            self.unfinished += said.words if slip is CUT_OFF else ""
+            return self.send_back(slip, said.items)
+        return self.conclude(said)
+
+    def changed_names(self) -> list[str]:
+        return self.ledger.watcher.shown(change.name for change in self.ledger.changed())
+
+    def act(self, said: Said) -> Outcome | None:
+        self.session.add(self.context.server.identity, said.items)
+        if said.words.strip():
+            self.emit(Remark(said.words))
+        if said.printed and not self.context.has_hinted:
+            self.context.has_hinted = True
+            self.emit(Notice(f"A call came as text. {PARSER_HINT}"))
+        with self.context.server.kept_loaded():
+            news = [self.answer(call) for call in said.calls]
+        self.slips.clear()
+        self.unfinished = ""
+        self.steer([])
+        self.stalls = max(self.stalls - 0.5, 0) if any(news) else self.stalls + 1
+        if self.stalls >= MAX_STALLS:
+            return Outcome(
+                Status.UNVERIFIED, "stopped, because the model kept repeating the same calls"
+            )
+        return None
+
+    def answer(self, call: ToolCall) -> bool:
+        """Runs a call and records its result. Returns whether that brought anything new."""
+        result = self.tools.use(call)
+        state = (self.context.shrinks, *self.ledger.now.values())
+        mark = hash((*call.arguments.items(), result, state))
+        is_new = mark not in self.results
+        self.results.add(mark)
+        output = result.text if is_new else REPEATED + result.text
+        self.session.record({"type": "item", "item": result_item(call.item["call_id"], output)})
+        self.emit(result)
+        if self.tools.was_interrupted:
+            raise KeyboardInterrupt
+        return is_new
+
+    def tell(self, note: str, reply: list[Json]) -> None:
+        """Many templates drop all reasoning before a user message, and the cache with it. So a note
+        goes at the end of the last result, in place of the reply that it answers."""
+        if self.session.ends_in_result() and not self.unfinished:
+            text = f"\n\n{NOTE}{DISCARDED}\n{note}" if reply else f"\n\n{note}"
+            self.session.record({"type": "note", "text": text})
+        else:
+            self.session.add(self.context.server.identity, reply)
+            self.session.add(PROGRAM, [message("user", note)])
+
+    def steer(self, reply: list[Json]) -> bool:
+        """Passes on what the user has added meanwhile, if anything."""
+        additions = self.steering()
+        for text in additions:
+            self.emit(Steering(text))
+            self.session.record({"type": "steering", "text": text})
+        if additions:
+            self.tell("\n".join(STEERED + text for text in additions), reply)
+        return bool(additions)
+
+    def send_back(self, slip: Slip, reply: list[Json]) -> Outcome | None:
+        self.slips[slip] += 1
+        self.stalls += not slip.stands
+        if self.slips[slip] > slip.tries or self.stalls >= MAX_STALLS:
+            return Outcome(
+                Status.UNVERIFIED,
+                f"stopped, because the model kept {slip.habit}\n{slip.hint}".strip(),
+            )
+        self.emit(Notice(f"The model is sent back for {slip.habit}. {slip.hint}".strip()))
+        self.tell(NOTE + slip.note, reply)
+        return None
+
+    def conclude(self, said: Said) -> Outcome | None:
+        reply = self.unfinished + said.words
+        self.unfinished = ""
+        self.emit(Reply(reply))
+        outcome = self.judge(reply)
+        was_told = outcome.only_once and any(earlier.only_once for earlier in self.rejections)
+        if not outcome.advice or was_told or len(self.rejections) == MAX_REJECTIONS:
+            self.session.add(self.context.server.identity, said.items)
+            self.was_concluded = True
+            return outcome
+        self.rejections.append(outcome)
+        self.emit(Rejection(outcome.reason))
+        self.tell(
+            f"{NOTE}Not accepted: {outcome.reason}. {outcome.advice} {AGAIN} {GIVE_UP}", said.items
+        )
+        return None
+
+    def judge(self, reply: str) -> Outcome:
+        changed = self.ledger.changed()
+        inherited = self.inherited()
+        outcome = self.failure_before_checks(reply, bool(changed)) or self.checked(
+            offers_in(reply), changed, inherited
+        )
+        if outcome and outcome.status is Status.VERIFIED and not (changed or inherited):
+            return outcome._replace(status=Status.UNCHANGED)
+        if outcome:
+            return outcome
+        if inherited:
+            names = some(self.ledger.watcher.shown(change.name for change in inherited), 4)
+            return Outcome(Status.UNVERIFIED, f"a turn that was cut short left {names} unchecked")
+        return Outcome(Status.DOCS if changed else Status.UNCHANGED)
+
+    def checked(
+        self, offers: list[str], changed: list[Change], inherited: list[Change]
+    ) -> Outcome | None:
+        """By the pinned check or by the five rules. None if this turn calls for neither."""
+        if self.pinned.line and (changed or offers or self.pinned.always):
+            return self.run_pinned()
+        only_prose = all(is_prose(change.name) for change in changed)
+        if only_prose and (not offers or (changed and not inherited)):
+            return None
+        if any(run.check for run in self.ledger.runs):
+            self.tools.notice_users_changes()
+        return judge_receipt(self.ledger, offers)
+
+    def failure_before_checks(self, reply: str, has_changes: bool) -> Outcome | None:
+        excuse = excuse_in(reply)
+        if self.tools.gate.nobody_answered:
+            return Outcome(
+                Status.UNVERIFIED,
+                "a call was denied, with nobody to ask; --yolo approves everything",
+            )
+        if excuse is not None:
+            return Outcome(Status.UNVERIFIED, f"the model says: {excuse}")
+        if has_changes or self.ledger.writes_made or not self.ledger.writes_tried:
+            return None
+        if self.ledger.was_denied:
+            return Outcome(Status.UNVERIFIED, "the change was denied")
+        return rejection(
+            "every write and edit failed, so nothing changed", "Read the file and make the change."
+        )
+
+    def inherited(self) -> list[Change]:
+        return [change for change in self.tools.history.unchecked() if not is_prose(change.name)]
 
     def run_pinned(self) -> Outcome:
         try:
-            with self.client.kept_loaded():
-                run = self.shell(self.pinned, MAX_COMMAND_SECONDS, approved=bool(self.options.check))
+            with self.context.server.kept_loaded():
+                run, ran = self.tools.bash(
+                    self.pinned.line, MAX_COMMAND_SECONDS, True, self.pinned.by_user
+                )
         except Denied:
-            return Outcome("unverified", "the pinned check was not allowed to run")
-        self.emit("result", tool="bash", text=run.output, failed=bool(run.status))
-        if run.stopped == BY_THE_USER:
+            return Outcome(Status.UNVERIFIED, "the pinned check was not allowed to run")
+        outcome = judge_pinned(self.ledger, run, ran)
+        self.emit(Result("bash", run.output, failed=outcome.status is not Status.VERIFIED))
+        if self.tools.was_interrupted:
             raise KeyboardInterrupt
-        return self.ledger.judge_pinned(run)
+        return outcome
 
-    def answer(self, call: Call) -> bool:
-        """Runs a call and records its result. Returns whether that brought anything new."""
-        tool, run = call.item["name"], None
+    def verdict(self, outcome: Outcome) -> Verdict:
+        changed = {change.name: change for change in self.ledger.changed()}
+        if outcome.status is Status.VERIFIED:  # the check has covered those too
+            changed |= {change.name: change for change in self.inherited()}
+        verdict = verdict_of(self.ledger, outcome, sorted(changed.values()))
+        return (
+            verdict._replace(check=self.pinned.line)
+            if self.pinned.line and outcome.run
+            else verdict
+        )
+
+
+class Agent:
+    """What lasts from turn to turn."""
+
+    def __init__(self, options: Options, listener: Emit, ask: Ask) -> None:
+        self.options = options
+        self.listener = listener
+        self.places = Places()
+        self.config = Config(self.places)
+        self.gate = Gate(options.mode, self.places, ask, self.emit)
+        self.watcher = Watcher(self.places, Store(self.places), self.emit)
+        self.byproducts: set[str] = set()
+        if self.config.logging:
+            with contextlib.suppress(OSError):
+                self.places.save(self.places.private_folder / "log.txt", "")
+        url = os.environ.get("CODEHAMR_URL", "").strip()
+        self.first_choice = Choice(self.config.active, options.model, url, by_user=False)
+        if options.model in self.config.profiles:
+            self.first_choice = Choice(options.model, "", url)
+        session = (
+            self.new_session()
+            if options.resume is None
+            else load_session(self.places, options.resume, self.emit)
+        )
+        self.context = Context(session, self.server_for(self.first_choice, self.config), self.emit)
+        self.history = History(session.id, self.watcher)
+
+    @property
+    def session(self) -> Session:
+        return self.context.session
+
+    @property
+    def server(self) -> Server:
+        return self.context.server
+
+    @property
+    def pinned(self) -> Pinned:
+        return Pinned(
+            self.options.check or self.config.check, bool(self.options.check), self.options.headless
+        )
+
+    def server_for(self, choice: Choice, config: Config) -> Server:
+        return Server(
+            config.profile(choice, None if self.options.mode is Mode.YOLO else self.gate.ask)
+        )
+
+    def use(self, name: str, model: str, config: Config) -> None:
+        url = self.first_choice.url if name == self.first_choice.name else ""
+        self.context = Context(
+            self.session, self.server_for(Choice(name, model, url), config), self.emit
+        )
+
+    def new_session(self) -> Session:
+        return Session(
+            self.places, instructions_for(self.places, self.pinned.line, self.emit), self.emit
+        )
+
+    def open(self, session: Session) -> None:
+        self.context = Context(session, self.server, self.emit)
+        self.history = History(session.id, self.watcher)
+
+    def emit(self, event: Event) -> None:
+        if self.config.logging and not isinstance(event, LIVE_EVENTS):
+            entry = "\n  ".join(f"{key}: {value}" for key, value in as_json(event).items())
+            with contextlib.suppress(OSError):
+                self.places.append(
+                    self.places.private_folder / "log.txt", f"{time.strftime('%H:%M:%S')} {entry}"
+                )
+        self.listener(event)
+
+    def turn(self, prompt: str, steering: Callable[[], list[str]] = list) -> Verdict:
+        """Always ends in a verdict."""
+        totals = self.session.totals
+        scale = self.session.scale
+        self.gate.nobody_answered = False
+        self.history.begin_turn()
+        tools = Tools(self.gate, self.context, self.history, Ledger(self.watcher, self.byproducts))
+        turn = Turn(tools, self.pinned, steering)
         try:
-            if call.error:
-                self.ledger.tried_writing |= tool in ("write_file", "edit_file")
-                raise Failure(call.error)
-            with self.client.kept_loaded():
-                run = self.shell(**call.arguments) if tool == "bash" else None
-                output = run.output if run else hide(self.file_tool(tool, **call.arguments))
-            failed = bool(run and fault_of(run))
-        except (Failure, OSError, ValueError) as error:
-            output, failed = hide(f"Error: {cause(error)}"), True
-            self.ledger.was_denied |= isinstance(error, Denied)
-        mark = hash((tool, *call.arguments.items(), output, len(self.watcher.journal), self.context.shrinks))
-        repeated = mark in self.ledger.seen
-        self.ledger.seen.add(mark)
-        result = result_item(call.item["call_id"], REPEATED + output if repeated else output)
-        self.session.record({"type": "item", "item": result})
-        self.emit("result", tool=tool, text=output, failed=failed)
-        if run and run.stopped == BY_THE_USER:
-            raise KeyboardInterrupt
-        return not repeated
+            self.emit(Prompt(prompt))
+            self.emit(Phase("asking the server"))
+            self.server.survey(self.emit)
+            self.bring_up_to_date()
+            self.context.add_prompt(prompt)
+            outcome = turn.run(self.options.max_steps)
+        except KeyboardInterrupt:
+            outcome = Outcome(Status.CANCELLED)
+        except (Failure, OSError) as error:
+            outcome = Outcome(Status.ERROR, hide(cause(error)))
+            self.session.scale = min(self.session.scale, scale)  # or no prompt would ever fit again
+        spent = {key: round(total - totals[key], 9) for key, total in self.session.totals.items()}
+        verdict = turn.verdict(outcome)._replace(**spent)
+        self.history.end_turn(not turn.was_concluded, verdict.status is Status.VERIFIED)
+        if self.session.path:
+            self.session.record(as_json(verdict))
+        self.emit(verdict)
+        return verdict
 
-    def shell(self, command: str, timeout: int = 0, approved: bool = False) -> Run:
-        self.emit("call", tool="bash", text=command)
-        refuse_stand_ins(command if approved else hide(command))  # a cloned "key" must not mask what is asked about
-        if not approved:
-            self.gate.require("Run this", ("run", command))
-        self.emit("phase", text="running a command")
-        seconds = min(timeout, MAX_COMMAND_SECONDS) if timeout > 0 else COMMAND_SECONDS
-        return self.ledger.record(run_shell(command, seconds, self.room, self.watcher, self.emit))
+    def bring_up_to_date(self) -> None:
+        """The instructions stay as the session began, for the cache. What has changed since is said."""
+        prompts = [step.items[0]["content"] for step in self.session.steps if step.role == "user"]
+        told = [UNPINNED, self.session.instructions, *prompts, *self.session.asides]
+        rule = f"{PINNED} `{self.pinned.line}`" if self.pinned.line else UNPINNED
+        if rule not in [text for text in told if PINNED in text or UNPINNED in text][-1]:
+            self.session.tell_later(rule)
+        places = [text for text in told if "\nDirectory: " in text]
+        if places and directory_line(self.places) not in places[-1]:
+            self.session.tell_later(f"The project has moved.\n{directory_line(self.places)})")
 
-    def file_tool(self, tool: str, path: str, **arguments: Any) -> str:
-        if tool != "read_file" and path.endswith("/"):
-            raise Failure(f"{path} names a folder. Name a file; its folders are created with it.")
-        project = self.places.project
-        file = resolved(project / os.path.expanduser(path))
-        shown = file.relative_to(project).as_posix() if file.is_relative_to(project) else str(file)
-        self.emit("call", tool=tool, text=shown)
-        name = None if tool == "read_file" else self.watcher.name_of(file)
-        self.ledger.tried_writing |= bool(name)
-        if tool != "write_file" and not file.is_relative_to(project):  # a missed edit shows lines too
-            if not os.path.lexists(file):  # small models invent absolute paths, which are not worth a question
-                raise Failure(f"There is no {file}. Give a path relative to the project, such as {file.name}.")
-            self.gate.require("Read this, outside the project")
-        if tool == "read_file":
-            return read_file(file, self.room, **arguments)
-        after, grant = planned_text(before := current_text(file), arguments), edit_grant(file, project)
-        data, rows = after.encode(errors="surrogateescape"), numbered_diff(before or "", after)
-        self.emit("diff", rows=rows, asks=self.gate.asks(grant))
-        self.gate.require(f"Write {shown}", grant)
-        if current_text(file) != before:
-            raise Failure(f"{shown} changed while the user was being asked. Read it again.")
-        file.parent.mkdir(parents=True, exist_ok=True)
-        self.watcher.scan_file("user", name)
-        try:
-            write_whole(file, data)
-        finally:
-            self.watcher.scan_file("tool", name)
-        added, removed = (sum(row[0] == sign for row in rows) for sign in "+-")
-        return f"{'Created' if before is None else 'Changed'} {shown}: {added} lines added, {removed} removed."
+    def run_users_command(self, line: str, was_typed: bool) -> None:
+        """What it changes is the user's own work, so it asks for no receipt and is no turn."""
+        job = Job(
+            line, MAX_COMMAND_SECONDS, self.context.room, lambda output: self.emit(Progress(output))
+        )
+        with self.server.kept_loaded():
+            ran = self.gate.run(
+                job, lambda: self.emit(Phase("running a command")), by_user=was_typed
+            )
+        output = with_status_line(ran, None)
+        self.emit(Result("user", output, failed=bool(ran.status)))
+        self.session.tell_later(f"The user ran:\n$ {line}\n{output}")
+
+    def undo(self) -> Undone:
+        undone = self.history.undo()
+        if undone.restored:
+            names = some(undone.restored, 30)
+            self.session.tell_later(
+                f"The user undid an earlier turn. These files are as before it: {names}."
+            )
+        return undone
 
 
-# ━━ 18 Lines and plain mode ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
-# What each event looks like, for every front end. All outside text passes `printable` on its way to a screen.
+# ################################## Part 3: The front ends ########################################
 
-Line = list[tuple[str, str]]  # pieces of style and text; a style names colours and terminfo attributes
+# ==== 26 Event lines ====
+# What each event looks like. All outside text passes `printable` on its way to a screen.
+
+Line = list[tuple[str, str]]  # pieces of style and text; a style names colours and attributes
 UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 BADGES = {
-    "verified": ("green", "✓ VERIFIED"),
-    "unverified": ("yellow", "✗ UNVERIFIED"),
-    "error": ("red", "! ERROR"),
-    "unchanged": ("dim", "○ unchanged"),
-    "cancelled": ("dim", "■ cancelled"),
+    Status.VERIFIED: ("green", "✓ VERIFIED"),
+    Status.UNVERIFIED: ("yellow", "✗ UNVERIFIED"),
+    Status.ERROR: ("red", "! ERROR"),
+    Status.DOCS: ("dim", "○ docs"),
+    Status.UNCHANGED: ("dim", "○ unchanged"),
+    Status.CANCELLED: ("dim", "■ cancelled"),
 }
-ANSWERS = r"(?is)y(es)?|a(lways)?|e(verything)?|no?\b.*"
+HEADLINES = {Status.DOCS: "only prose was changed", Status.UNCHANGED: "no project file was changed"}
 VERBS = {"bash": "$", "read_file": "read", "write_file": "write", "edit_file": "edit"}
+DIFF_STYLES = {"+": "green", "-": "red"}
 
 
 def printable(text: str) -> str:
@@ -2811,62 +5478,91 @@ def printable(text: str) -> str:
 
 
 def block(style: str, text: str, lead: str = "") -> list[Line]:
-    return [[(style, " " * len(lead) if n else lead), (style, row)] for n, row in enumerate(text.split("\n"))]
+    rows = enumerate(text.split("\n"))
+    return [[(style, " " * len(lead) if number else lead), (style, row)] for number, row in rows]
 
 
 def dollars(cost: float) -> str:
     return f"${cost:.2f}" if cost >= 0.1 else f"${cost:.4f}"
 
 
-def verdict_lines(event: Json) -> list[Line]:
-    colour, badge = BADGES[event["status"]]
-    headline, _, advice = event["reason"].partition("\n")
-    if event["status"] == "unchanged":
-        headline = f"no project file was changed, {headline}".removesuffix(", ")
+def verdict_details(verdict: Verdict) -> list[tuple[str, str, str]]:
+    """Rows of label, style and text."""
+    changed = []
+    for name, lines in itertools.zip_longest(verdict.changed, verdict.lines):
+        changed.append(f"{name} +{lines[0]} -{lines[1]}" if lines else name)
+    red = []
+    for name, counts in itertools.zip_longest(verdict.still_red, verdict.failures):
+        before = "" if not counts or counts[1] is None else f", {counts[1]} before the change"
+        red.append(f"{brief(name)} ({counts[0]} failing{before})" if counts else brief(name))
+    may_regret = verdict.changed and verdict.status not in (Status.VERIFIED, Status.DOCS)
+    rows = [
+        ("check", "", brief(verdict.check, 300)),
+        ("receipt", "bold", brief(verdict.receipt, 300)),
+        ("changed", "", some(changed)),
+        ("tests changed", "yellow", some(list(verdict.tests_changed), 50)),
+        ("still red", "red", some(red)),
+        ("next", "dim", "/diff shows the changes, /undo takes them back" if may_regret else ""),
+    ]
+    return [row for row in rows if row[2]]
+
+
+def verdict_lines(verdict: Verdict) -> list[Line]:
+    colour, badge = BADGES[verdict.status]
+    headline, _, advice = HEADLINES.get(verdict.status, verdict.reason).partition("\n")
     head = [(colour, badge)] if colour == "dim" else [(f"{colour} bold rev", f" {badge} ")]
-    if event["red_green"]:
+    if verdict.red_green:
         head += [("", "  "), ("red", "red"), ("", " → "), ("green", "green")]
     lines = [[*head, (colour, f"  {headline}")] if headline else head]
     if advice:
         lines += block("", advice, "  ")
-    details = (
-        ("check", "", brief(event["check"], 300)),
-        ("receipt", "bold", brief(event["receipt"], 300)),
-        ("changed", "", some(event["changed"])),
-        ("tests changed", "yellow", some(event["tests_changed"], 50)),
-        ("still red", "red", some([brief(name) for name in event["still_red"]])),
-    )
-    width = max((len(label) for label, _, text in details if text), default=0)
+    details = verdict_details(verdict)
+    width = max((len(label) for label, _, _ in details), default=0)
     for label, style, text in details:
-        if text:
-            lines.append([(colour, " │ "), ("dim", f"{label:{width}}  "), (style, text)])
+        lines.append([(colour, " │ "), ("dim", f"{label:{width}}  "), (style, text)])
     return lines
 
 
-def event_lines(kind: str, event: Json) -> list[Line]:
-    text = event.get("text", "")
-    if kind == "call":
-        return block("bold", text, f"{VERBS[event['tool']]} ")
-    if kind == "diff":
-        rows = event["rows"]
-        if len(rows) > 40 and not event["asks"]:
-            rows = [*rows[:40], f"… {len(rows) - 40} more rows"]
-        return [[({"+": "green", "-": "red"}.get(row[0], "dim"), f"  {row}")] for row in rows]
-    if kind == "result" and (event["failed"] or event["tool"] == "bash"):
-        *rows, last = text.split("\n")
-        if len(rows) > 5:
-            rows = [f"… {len(rows) - 4} more lines", *rows[-4:]]
-        return [[("dim", f"  {row[:200]}")] for row in rows] + block("red" if event["failed"] else "dim", last, "  ")
-    if kind == "rejection":
-        return [[("yellow bold", "↩ Rejected: "), ("yellow", text)]]
-    if kind == "retry":
-        return block("yellow", f"{text}; trying again in {event['seconds']:g} s", "! ")
-    if kind == "shrink":
-        return block("dim", f"Made room: older steps were shortened to {event['tokens']:,} tokens.")
-    if kind == "verdict":
+def diff_lines(diff: Diff) -> list[Line]:
+    rows = diff.rows
+    if len(rows) > 40 and not diff.asks:
+        rows = [*rows[:40], f"… {len(rows) - 40} more rows"]
+    return [[(DIFF_STYLES.get(row[0], "dim"), f"  {row}")] for row in rows]
+
+
+def result_lines(result: Result) -> list[Line]:
+    if result.tool in ("read_file", "write_file", "edit_file") and not result.failed:
+        numbers = [row.partition("\t")[0] for row in result.text.split("\n") if "\t" in row]
+        return [[("dim", f"  lines {numbers[0]}-{numbers[-1]}")]] if numbers else []
+    *rows, last = result.text.split("\n")
+    if result.tool == "user":  # all of it was asked for
+        lines: list[Line] = [[("", f"  {row}")] for row in rows]
+    else:
+        rows = [f"… {len(rows) - 4} more lines", *rows[-4:]] if len(rows) > 5 else rows
+        lines = [[("dim", f"  {row[:200]}")] for row in rows]
+    return lines + block("red" if result.failed else "dim", last, "  ")
+
+
+def event_lines(event: Event) -> list[Line]:
+    if isinstance(event, Call):
+        return block("bold", event.text, f"{VERBS[event.tool]} ")
+    if isinstance(event, Diff):
+        return diff_lines(event)
+    if isinstance(event, Result):
+        return result_lines(event)
+    if isinstance(event, Verdict):
         return verdict_lines(event)
-    looks = {"notice": ("yellow", "! "), "info": ("", ""), "asked": ("cyan bold", "> "), "answer": ("dim", "  ")}
-    return block(looks[kind][0], text, looks[kind][1]) if kind in looks else []
+    if isinstance(event, Rejection):
+        return [[("yellow bold", "↩ Rejected: "), ("yellow", event.text)]]
+    if isinstance(event, Retry):
+        return block("yellow", f"{event.text}; trying again in {event.seconds:g} s", "! ")
+    if isinstance(event, Shrink):
+        return block("dim", f"Made room: older steps were shortened to {event.tokens:,} tokens.")
+    if isinstance(event, Notice):
+        return block("yellow", event.text, "! ")
+    if isinstance(event, Steering):
+        return block("cyan bold", event.text, "> ")
+    return block("", event.text) if isinstance(event, Info) else []
 
 
 def put(stream: IO[str], text: str) -> bool:
@@ -2883,145 +5579,236 @@ def put_lines(stream: IO[str], lines: list[Line]) -> None:
         put(stream, "".join(printable("".join(text for _, text in line)) + "\n" for line in lines))
 
 
-def misses_the_choices(question: str, answer: str) -> bool:
-    return " [y]es" in question and not re.fullmatch(ANSWERS, answer)
+# ==== 27 Line mode ====
+# The front ends without a screen: for pipes, dumb terminals and Windows, and for -p.
 
 
-def typed_ahead() -> str:
-    """The whole lines that wait at the keyboard."""
-    if not sys.stdin.isatty():
-        return ""
-    text = ""
-    if sys.platform == "win32":
-        import msvcrt
+class Entry(NamedTuple):
+    """A prompt or a command from the user."""
 
-        while msvcrt.kbhit():
-            text += msvcrt.getwch().replace("\r", "\n")
-    else:
-        while select.select([0], [], [], 0.01)[0] and (line := sys.stdin.readline()):
-            text += line
-    return text
+    text: str
+    was_typed: bool  # at the terminal; not pasted, piped or given as an argument
 
 
 class Plain:
-    """The line mode, for pipes, dumb terminals and Windows."""
-
     def __init__(self) -> None:
-        self.open_line = ""  # the kind of text whose last line is unfinished
-        self.queued = ""  # typed during a turn: the next prompt, and no answer to a question
-        self.ended = False
+        self.open_line: Stream | None = None  # the stream whose last line is unfinished
+        self.has_ended = False
 
-    def emit(self, kind: str, **event: Any) -> None:
-        streamed = kind in ("text", "reasoning") and event["text"]
-        lines = event_lines(kind, event)
-        if event.get("status") == "cancelled":
-            self.open_line, self.queued = "^C", ""
-        if self.open_line and (lines or kind == "usage" or (streamed and kind != self.open_line)):
-            put(sys.stdout, "\n")
-            self.open_line = ""
-        if streamed:
-            lead = "(thinking) " if kind == "reasoning" and not self.open_line else ""
-            put(sys.stdout, lead + printable(event["text"]))
-            self.open_line = kind
+    def emit(self, event: Event) -> None:
+        if isinstance(event, Delta):
+            if event.text and event.stream is not Stream.ARGUMENTS:
+                self.continue_with(event.stream)
+                put(sys.stdout, printable(event.text))
+            return
+        lines = event_lines(event)
+        if isinstance(event, Verdict) and event.status is Status.CANCELLED:
+            self.open_line = Stream.TEXT  # the terminal has echoed ^C
+        if lines or isinstance(event, Usage):
+            self.continue_with(None)
         put_lines(sys.stdout, lines)
 
-    def read_line(self, question: str) -> str:
-        put(sys.stdout, f"{printable(question)} ")
-        if self.ended or not (line := sys.stdin.readline()):
+    def continue_with(self, stream: Stream | None) -> None:
+        if stream is not self.open_line:
+            put(sys.stdout, "\n" if self.open_line else "")
+            put(sys.stdout, "(thinking) " if stream is Stream.REASONING else "")
+            self.open_line = stream
+
+    def read_line(self, label: str) -> str:
+        put(sys.stdout, f"{printable(label)} ")
+        line = "" if self.has_ended else sys.stdin.readline()
+        if not line:
             put(sys.stdout, "\n")
             raise EOFError
-        return line
+        return line.rstrip()
 
-    def ask(self, question: str, secret: bool = False) -> str:
-        self.queued += typed_ahead()
-        if sys.platform != "win32" and sys.stdin.isatty():
-            termios.tcflush(0, termios.TCIFLUSH)  # half a line is no answer either
-        if secret and sys.stdin.isatty():
-            import getpass
+    def discard_typing(self) -> None:
+        """What was typed before a question appeared is no answer to it."""
+        if sys.platform == "win32":
+            import msvcrt
 
-            return getpass.getpass(f"{question} ").strip()
-        answer = self.read_line(question).rstrip()
-        if not sys.stdin.isatty() and misses_the_choices(question, answer):
-            self.emit("notice", text="The piped line is no answer, so no more are read. To send piped text, add -p.")
-            self.ended = True  # it is data, and a later line of it must not approve anything
+            while msvcrt.kbhit():
+                msvcrt.getwch()
+        else:
+            termios.tcflush(0, termios.TCIFLUSH)
+
+    def ask(self, question: Question) -> str:
+        import getpass
+
+        while sys.stdin.isatty():
+            self.discard_typing()
+            answer = (
+                getpass.getpass(f"{question.text} ")
+                if question.secret
+                else self.read_line(question.wording())
+            )
+            if question.accepts(answer.strip()):
+                return answer.strip()
+        answer = self.read_line(question.wording())
+        if not question.accepts(answer):
+            self.emit(
+                Notice(
+                    "The piped line is no answer, so no more are read. To send piped text, add -p."
+                )
+            )
+            self.has_ended = True  # it is data, and a later line of it must not approve anything
             raise EOFError
-        return answer.strip()
+        return answer
 
-    def read_prompt(self) -> str:
-        """Lines that arrive at once were pasted, and make one prompt."""
-        text, self.queued = self.queued or self.read_line(">"), ""
-        return (text + typed_ahead()).strip()
+    def read_entry(self) -> Entry:
+        return Entry(self.read_line(">").strip(), sys.stdin.isatty())
+
+    def take_steering(self) -> list[str]:
+        return []
 
 
-# ━━ 19 Keys and editor ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
+class Headless:
+    """Stdout holds the final reply alone, or one JSON event a line."""
+
+    def __init__(self, as_json: bool) -> None:
+        self.as_json = as_json
+        self.reply = ""
+        self.delivered = True
+
+    def emit(self, event: Event) -> None:
+        if isinstance(event, LIVE_EVENTS):
+            return
+        if isinstance(event, (Reply, Rejection)):
+            self.reply = event.text if isinstance(event, Reply) else ""
+        if self.as_json:
+            self.delivered = put(sys.stdout, hide(json.dumps(as_json(event))) + "\n")
+        elif isinstance(event, Verdict) and self.reply:
+            self.delivered = put(
+                sys.stdout, printable(self.reply.strip().replace("\r\n", "\n")) + "\n"
+            )
+        is_trouble = isinstance(event, Notice) or (
+            isinstance(event, Verdict) and event.status is Status.ERROR
+        )
+        if is_trouble or not self.as_json:
+            put_lines(sys.stderr, event_lines(event))
+
+    def ask(self, question: Question) -> NoReturn:
+        raise EOFError
+
+
+# ==== 28 Editor ====
 # Touches nothing. Text from the keyboard becomes keys, and keys change a draft.
 
-KEYS = {  # a name, its terminfo capability, and what xterm and the control keys send
-    "up": ("kcuu1", "\x1b[A", "\x1bOA", "\x10"),
-    "down": ("kcud1", "\x1b[B", "\x1bOB", "\x0e"),
-    "left": ("kcub1", "\x1b[D", "\x1bOD", "\x02"),
-    "right": ("kcuf1", "\x1b[C", "\x1bOC", "\x06"),
-    "home": ("khome", "\x1b[H", "\x1bOH", "\x1b[1~", "\x01"),
-    "end": ("kend", "\x1b[F", "\x1bOF", "\x1b[4~", "\x05"),
-    "word left": ("kLFT5", "\x1bb", "\x1b[1;5D", "\x1b[1;3D"),
-    "word right": ("kRIT5", "\x1bf", "\x1b[1;5C", "\x1b[1;3C"),
-    "backspace": ("kbs", "\x7f", "\x08"),
-    "delete": ("kdch1", "\x1b[3~"),
-    "kill word": ("", "\x17", "\x1b\x7f"),
-    "kill next word": ("", "\x1bd"),
-    "kill left": ("", "\x15"),
-    "kill right": ("", "\x0b"),
-    "yank": ("", "\x19"),
-    "newline": ("", "\n", "\x1b\r", "\x1b\n"),
-    "enter": ("kent", "\r"),
-    "tab": ("", "\t"),
-    "cancel": ("", "\x03"),
-    "eof": ("", "\x04"),
-    "redraw": ("", "\x0c"),
-    "suspend": ("", "\x1a"),
+
+class Key(enum.Enum):
+    """Each with its terminfo capability, then what xterm and the control keys send."""
+
+    UP = ("kcuu1", "\x1b[A", "\x1bOA", "\x10")
+    DOWN = ("kcud1", "\x1b[B", "\x1bOB", "\x0e")
+    LEFT = ("kcub1", "\x1b[D", "\x1bOD", "\x02")
+    RIGHT = ("kcuf1", "\x1b[C", "\x1bOC", "\x06")
+    HOME = ("khome", "\x1b[H", "\x1bOH", "\x1b[1~", "\x01")
+    END = ("kend", "\x1b[F", "\x1bOF", "\x1b[4~", "\x05")
+    WORD_LEFT = ("kLFT5", "\x1bb", "\x1b[1;5D", "\x1b[1;3D", "\x1b\x1b[D")
+    WORD_RIGHT = ("kRIT5", "\x1bf", "\x1b[1;5C", "\x1b[1;3C", "\x1b\x1b[C")
+    BACKSPACE = ("kbs", "\x7f", "\x08")
+    DELETE = ("kdch1", "\x1b[3~")
+    KILL_WORD = ("", "\x17", "\x1b\x7f")
+    KILL_NEXT_WORD = ("", "\x1bd")
+    KILL_LEFT = ("", "\x15")
+    KILL_RIGHT = ("", "\x0b")
+    YANK = ("", "\x19")
+    NEWLINE = ("", "\n", "\x1b\r", "\x1b\n", "\x1bOM")
+    ENTER = ("", "\r", "\x1b[13u")
+    TAB = ("", "\t")
+    CANCEL = ("", "\x03")
+    ESCAPE = ("", "\x1b", "\x1b[27u")
+    EOF = ("", "\x04")
+    REDRAW = ("", "\x0c")
+    SUSPEND = ("", "\x1a")
+    TEXT = ("",)
+    PASTE = ("", "\x1b[200~")
+
+
+PASTE_END = "\x1b[201~"
+ESCAPE_SECONDS = 0.1  # with nothing after it for so long, an escape is the key of that name
+KEY_CODE = r"(?s)\x1b{1,2}(\[[0-?]{0,32}[ -/]?[@-~]|O.)|\x1b[^\[O\x1b\x03]|[^\x00-\x1f\x7f]+|."
+UNFINISHED_KEY = r"\x1b(\[[0-?]{0,32}[ -/]?|O)?\Z"
+MODIFIED_ENTER = r"\x1b\[(13;\d+[u~]|27;\d+;13~)"
+FOLDED = (
+    0x100000  # a long paste stands in the draft as one private-use character, counted from here
+)
+REACH_BACK = {
+    Key.WORD_LEFT: r"\W*\w*",
+    Key.KILL_WORD: r"\s*\S*",
+    Key.HOME: ".*",
+    Key.KILL_LEFT: ".+|\n?",
 }
-PASTE_START, PASTE_END = "\x1b[200~", "\x1b[201~"
-KEY = re.compile(r"(?s)\x1b\[[0-?]{0,32}[ -/]?[@-~]|\x1bO.|\x1b[^\[O\x1b\x03]|[^\x00-\x1f\x7f]+|.")
-UNFINISHED_KEY = re.compile(r"\x1b(\[[0-?]{0,32}[ -/]?|O)?\Z")
-FOLDED = 0x100000  # a long paste stands in the draft as one private-use character, counted from here
+REACH_ON = {
+    Key.WORD_RIGHT: r"\W*\w*",
+    Key.KILL_NEXT_WORD: r"\W*\w*",
+    Key.END: ".*",
+    Key.KILL_RIGHT: ".+|\n?",
+}
+KILLS = (Key.KILL_WORD, Key.KILL_NEXT_WORD, Key.KILL_LEFT, Key.KILL_RIGHT)
+Completer = Callable[[str], list[str]]  # from the text before the cursor to what it could become
 
 
-class Keys:
+class Keyboard:
     def __init__(self, capability: Callable[[str], str | None]) -> None:
-        self.names = {capability(codes[0]): name for name, codes in KEYS.items()}
-        self.names |= {code: name for name, codes in KEYS.items() for code in codes[1:]}
-        self.pending, self.fed = "", 0.0
+        self.keys = {capability(key.value[0]): key for key in Key}
+        self.keys |= {code: key for key in Key for code in key.value[1:]}
+        self.pending = ""  # the start of a code
+        self.fed_at = 0.0
         self.paste: list[str] | None = None
 
-    def feed(self, text: str) -> Iterator[tuple[str, str]]:
-        """Yields names of keys, or "text" with what was typed or pasted."""
-        if self.paste is None and time.monotonic() > self.fed + 0.3:
-            self.pending = ""  # a lone Escape
-        elif self.paste is not None and text == "\x03":
+    def feed(self, text: str) -> Iterator[tuple[Key, str]]:
+        """Yields each key, with the text that was typed or pasted."""
+        self.fed_at = time.monotonic()
+        if self.paste is not None and text == "\x03":
             text = PASTE_END + text  # the end of a paste was lost, and Ctrl+C must still work
-        self.fed = time.monotonic()
-        controls = re.search(r"[^\t\n\r -~\x80-\U0010ffff]", self.pending + text)
-        if self.paste is None and not controls and re.search(r"\r[^\r]", text):
-            text = PASTE_START + text + PASTE_END  # lines that arrive at once were pasted, marked or not
-        text, at, self.pending = self.pending + text, 0, ""
+        text = self.pending + text
+        self.pending = ""
+        has_controls = re.search(r"[^\t\n\r -~\x80-\U0010ffff]", text)
+        if self.paste is None and not has_controls and "\r" in text.rstrip("\r"):
+            self.paste = []  # lines that arrive at once were pasted, marked or not
+            text += PASTE_END
+        at = 0
         while at < len(text):
             if self.paste is not None:
-                if (end := text.find(PASTE_END, at)) < 0:
-                    kept = max(len(text) - len(PASTE_END), at)
-                    self.paste.append(text[at:kept])
-                    self.pending = text[kept:]
-                    return
-                yield "text", re.sub(r"\r\n?", "\n", "".join(self.paste) + text[at:end])
-                self.paste, at = None, end + len(PASTE_END)
-            elif UNFINISHED_KEY.match(text, at):
+                at = yield from self.take_paste(self.paste, text, at)
+            elif re.compile(UNFINISHED_KEY).match(text, at):
                 self.pending = text[at:]
                 return
-            elif found := KEY.match(text, at):
-                key, at = found[0], found.end()
-                if key == PASTE_START:
-                    self.paste = []
-                elif key in self.names or key[0] >= " ":
-                    yield self.names.get(key, "text"), key
+            elif code := re.compile(KEY_CODE).match(text, at):
+                at = code.end()
+                yield from self.key_for(code[0])
+
+    def take_paste(
+        self, paste: list[str], text: str, at: int
+    ) -> Generator[tuple[Key, str], None, int]:
+        end = text.find(PASTE_END, at)
+        if end < 0:
+            kept = max(len(text) - len(PASTE_END), at)
+            paste.append(text[at:kept])
+            self.pending = text[kept:]
+            return len(text)
+        self.paste = None
+        yield Key.PASTE, ("".join(paste) + text[at:end]).replace("\r\n", "\n").replace("\r", "\n")
+        return end + len(PASTE_END)
+
+    def key_for(self, code: str) -> Iterator[tuple[Key, str]]:
+        if self.keys.get(code) is Key.PASTE:
+            self.paste = []
+        elif code in self.keys or code[0] >= " ":
+            yield self.keys.get(code, Key.TEXT), code
+        elif re.fullmatch(MODIFIED_ENTER, code):
+            yield Key.NEWLINE, code
+
+    def is_waiting(self) -> bool:
+        return bool(self.pending) and self.paste is None
+
+    def lapse(self) -> Iterator[tuple[Key, str]]:
+        """Ends the wait for the rest of a code."""
+        if self.is_waiting() and time.monotonic() > self.fed_at + ESCAPE_SECONDS:
+            code = self.pending
+            self.pending = ""
+            yield from self.key_for(code)
 
 
 @functools.lru_cache(4096)
@@ -3043,15 +5830,37 @@ def fitting(text: str, width: int) -> int:
     return sum(used <= width for used in itertools.accumulate(map(cells, head)))
 
 
+class Spot(NamedTuple):
+    """A place that the cursor can take."""
+
+    row: int
+    column: int
+    drawn: str
+
+
 class Editor:
     def __init__(self) -> None:
-        self.history, self.pastes = list[str](), list[str]()
-        self.text, self.at, self.killed = "", 0, ""
-        self.recalled, self.draft = 0, ""  # how far back in the history, and what was being typed before
-        self.cycle: list[str] = []
+        self.text = ""
+        self.at = 0
+        self.was_typed = True  # nothing in it was pasted
+        self.pastes: list[str] = []
+        self.killed = ""
+        self.history: list[str] = []
+        self.recalled = 0  # how far back in the history
+        self.draft = ""  # what was being typed before that
+        self.complete: Completer = lambda _: []
+        self.cycle: list[str] = []  # the completions that Tab goes through
 
     def set(self, text: str) -> None:
-        self.text, self.at, self.recalled = text, len(text), 0
+        self.text = text
+        self.at = len(text)
+        self.recalled = 0
+        self.cycle = []
+        self.was_typed |= not text
+
+    def replace(self, start: int, end: int, text: str) -> None:
+        self.text = self.text[:start] + text + self.text[end:]
+        self.at = start + len(text)
 
     def folded(self, text: str) -> str:
         if len(text) <= 1000 and text.count("\n") < 10:
@@ -3060,79 +5869,98 @@ class Editor:
         return chr(FOLDED + len(self.pastes) - 1)
 
     def unfolded(self, text: str, as_labels: bool = False) -> str:
-        def shown(paste: str) -> str:
-            return f"[pasted {len(paste.splitlines()):,} lines, {len(paste):,} characters]" if as_labels else paste
+        pastes = {
+            mark: paste for mark, paste in enumerate(self.pastes, FOLDED) if chr(mark) in text
+        }
+        for mark, paste in pastes.items() if as_labels else ():
+            pastes[mark] = f"[pasted {len(paste.splitlines()):,} lines, {len(paste):,} characters]"
+        return text.translate(pastes)
 
-        marked = enumerate(self.pastes, FOLDED)
-        return text.translate({mark: shown(paste) for mark, paste in marked if chr(mark) in text})
-
-    def layout(self, width: int, secret: bool = False) -> list[tuple[int, int, str]]:
-        """For each place that the cursor can take: its row, its column, and what is drawn there."""
-        spots, row, column = [], 0, 0
+    def layout(self, width: int, secret: bool = False) -> list[Spot]:
+        spots = []
+        row = column = 0
         for character in self.text + "\n":
             drawn = " " if character == "\n" else "•" if secret else character
             if not drawn.isprintable():
                 drawn = printable(self.unfolded(drawn, as_labels=True)).expandtabs(4)[:width]
-            if column + (size := width_of(drawn)) > width:
-                row, column = row + 1, 0
-            spots.append((row, column, drawn))
-            row, column = (row + 1, 0) if character == "\n" else (row, column + size)
+            if column + width_of(drawn) > width:
+                row += 1
+                column = 0
+            spots.append(Spot(row, column, drawn))
+            column += width_of(drawn)
+            if character == "\n":
+                row += 1
+                column = 0
         return spots
 
-    def target(self, key: str) -> int:
+    def target(self, key: Key) -> int:
         """Where a key moves to, or deletes up to."""
-        before, after = self.text[: self.at][::-1], self.text[self.at :]
-        reach = {"word left": r"\W*\w*", "kill word": r"\s*\S*", "home": ".*", "kill left": ".+|\n?"}
-        reach |= {"word right": r"\W*\w*", "kill next word": r"\W*\w*", "end": ".*", "kill right": ".+|\n?"}
-        backwards = key in ("left", "backspace", "word left", "kill word", "home", "kill left")
-        if key in reach:
-            length = len(re.findall(f"^(?:{reach[key]})", before if backwards else after)[0])
+        backwards = key in REACH_BACK or key in (Key.LEFT, Key.BACKSPACE)
+        ahead = self.text[: self.at][::-1] if backwards else self.text[self.at :]
+        if reach := REACH_BACK.get(key) or REACH_ON.get(key):
+            length = len(re.findall(f"^(?:{reach})", ahead)[0])
         else:  # one character with its accents
-            onwards = before if backwards else after[1:]
-            length = 1 + len(list(itertools.takewhile(lambda mark: unicodedata.category(mark) == "Mn", onwards)))
+            marks = ahead if backwards else ahead[1:]
+            length = 1 + len(
+                list(itertools.takewhile(lambda mark: unicodedata.category(mark) == "Mn", marks))
+            )
         return max(self.at - length, 0) if backwards else min(self.at + length, len(self.text))
 
     def climb(self, rows_down: int, width: int) -> None:
         spots = self.layout(width)
         row, column, _ = spots[self.at]
-        if places := [at for at, (y, x, _) in enumerate(spots) if y == row + rows_down and x <= column]:
+        places = [
+            at
+            for at, spot in enumerate(spots)
+            if spot.row == row + rows_down and spot.column <= column
+        ]
+        back = self.recalled - rows_down
+        if places:
             self.at = places[-1]
-        elif 0 <= (back := self.recalled - rows_down) <= len(self.history):
+        elif 0 <= back <= len(self.history):
             self.draft = self.draft if self.recalled else self.text
             entry = self.history[-back] if back else self.draft
             self.set(self.folded(entry) if back and len(entry) > 4000 else entry)
             self.recalled = back
 
-    def press(self, key: str, text: str, width: int, completions: Callable[[str], list[str]]) -> None:
-        if key == "tab":
-            self.cycle = self.cycle[1:] + self.cycle[:1] or completions(self.text)
-            if self.cycle:
-                self.set(self.cycle[0])
-            return
+    def tab(self) -> None:
+        """A sole completion is taken, so that the next Tab goes on from it."""
+        self.cycle = (
+            self.cycle[1:] + self.cycle[:1]
+            if len(self.cycle) > 1
+            else self.complete(self.text[: self.at])
+        )
+        if self.cycle:
+            self.replace(0, self.at, self.cycle[0])
+
+    def press(self, key: Key, text: str, width: int) -> None:
+        if key is Key.TAB:
+            return self.tab()
         self.cycle = []
-        if key in ("text", "newline", "yank"):
-            added = self.killed if key == "yank" else self.folded(text) if key == "text" else "\n"
-            self.text, self.at = self.text[: self.at] + added + self.text[self.at :], self.at + len(added)
-        elif key in ("up", "down"):
-            self.climb(1 if key == "down" else -1, width)
-        elif key in ("backspace", "delete") or key.startswith("kill"):
+        self.was_typed &= key is not Key.PASTE
+        if key in (Key.TEXT, Key.PASTE):
+            self.replace(self.at, self.at, self.folded(text))
+        elif key in (Key.NEWLINE, Key.YANK):
+            self.replace(self.at, self.at, self.killed if key is Key.YANK else "\n")
+        elif key in (Key.UP, Key.DOWN):
+            self.climb(1 if key is Key.DOWN else -1, width)
+        elif key in (Key.BACKSPACE, Key.DELETE, Key.EOF, *KILLS):
             start, end = sorted((self.at, self.target(key)))
-            self.killed = self.text[start:end] if key.startswith("kill") else self.killed
-            self.text, self.at = self.text[:start] + self.text[end:], start
+            self.killed = self.text[start:end] if key in KILLS else self.killed
+            self.replace(start, end, "")
         else:
             self.at = self.target(key)
 
 
-# ━━ 20 Screen ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
-# Turns events into finished lines, which are printed once, and into the live rows under them, which are redrawn. The
-# real cursor rests hidden on the first live row, so a resize cannot make a redraw erase too much or too little.
+# ==== 29 Screen ====
+# Finished lines are printed once; the live rows under them are redrawn. The real cursor rests
+# hidden on the first live row, so a resize cannot make a redraw erase too much or too little.
 
-XTERM = {"cuu1": "A", "ed": "J", "clear": "H\x1b[2J", "rmam": "?7l", "smam": "?7h", "civis": "?25l", "cnorm": "?25h"}
-XTERM |= {"sgr0": "m", "bold": "1m", "dim": "2m", "rev": "7m", "setaf": "3%p1%dm"}  # each follows ESC [
-COLOURS = {"red": "\x1b[31m", "green": "\x1b[32m", "yellow": "\x1b[33m", "cyan": "\x1b[36m"}  # wherever there is setaf
+XTERM = {"cuu1": "A", "ed": "J", "clear": "H\x1b[2J", "rmam": "?7l", "smam": "?7h", "civis": "?25l"}
+XTERM |= {"cnorm": "?25h", "sgr0": "m", "bold": "1m", "dim": "2m", "rev": "7m", "setaf": "3%p1%dm"}
+COLOURS = {"red": "\x1b[31m", "green": "\x1b[32m", "yellow": "\x1b[33m", "cyan": "\x1b[36m"}
 SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
-PHASES = {"text": "writing", "reasoning": "thinking", "retry": "trying again in"}
-MARKED = re.compile(r"(`[^`]+`|(?<![\w/*])\*\*[^\s*][^*]*(?<!\s)\*\*(?![\w/]))")
+MARKED = r"(`[^`]+`|(?<![\w/*])\*\*[^\s*][^*]*(?<!\s)\*\*(?![\w/]))"
 
 
 def terminfo() -> dict[str, str]:
@@ -3142,8 +5970,9 @@ def terminfo() -> dict[str, str]:
     with contextlib.suppress(curses.error):
         curses.setupterm()
         if curses.tigetstr("cuu1") and curses.tigetstr("ed"):
-            entry = {name: curses.tigetstr(name) or b"" for name in [*XTERM, *(codes[0] for codes in KEYS.values())]}
-            return {name: re.sub(r"\$<[^>]*>", "", code.decode("latin-1")) for name, code in entry.items()}
+            names = [*XTERM, *(key.value[0] for key in Key)]
+            entry = {name: (curses.tigetstr(name) or b"").decode("latin-1") for name in names}
+            return {name: re.sub(r"\$<[^>]*>", "", code) for name, code in entry.items()}
     return {name: f"\x1b[{code}" for name, code in XTERM.items()}
 
 
@@ -3152,13 +5981,16 @@ def duration(seconds: float) -> str:
 
 
 def wrap(text: str, width: int, unwrapped: int = 1) -> list[str]:
-    """Breaks between words and outside marked spans, under a hanging indent, until `unwrapped` rows' worth is left."""
-    rows, width = [], max(width, 4)
+    """Breaks between words and outside marked spans, until `unwrapped` rows' worth is left."""
+    rows = []
+    width = max(width, 4)
     hang = " " * min(len(re.findall(r"^ *(?:[-*] +|\d+\.? +)?", text)[0]), width // 3)
     while fitting(text, width * unwrapped) < len(text):
-        fit, head = max(fitting(text, width), len(hang) + 1), text[: width * 3]
-        views = (MARKED.sub(lambda span: "x" * len(span[0]), head), head)
-        cut = next((at for view in views if (at := view.rfind(" ", len(hang) + 1, fit + 1)) > 0), fit)
+        fit = max(fitting(text, width), len(hang) + 1)
+        head = text[: width * 3]
+        views = (re.sub(MARKED, lambda span: "x" * len(span[0]), head), head)
+        spaces = (view.rfind(" ", len(hang) + 1, fit + 1) for view in views)
+        cut = next((at for at in spaces if at > 0), fit)
         rows.append(text[:cut])
         text = hang + text[cut:].removeprefix(" ")
     return [*rows, text]
@@ -3168,114 +6000,30 @@ def wrapped(line: Line, width: int) -> list[Line]:
     """The last piece of a line flows on under itself."""
     *lead, (style, text) = line
     indent = width_of("".join(piece for _, piece in lead))
-    rows = wrap(text, width - indent) if indent < width * 0.6 else [text]
-    return [[*([("", " " * indent)] if number else lead), (style, row)] for number, row in enumerate(rows)]
+    first, *rest = wrap(text, width - indent) if indent < width * 0.6 else [text]
+    return [[*lead, (style, first)], *([("", " " * indent), (style, row)] for row in rest)]
 
 
-class Screen:
+def styled_span(span: str) -> tuple[str, str]:
+    return ("cyan", span[1:-1]) if span[0] == "`" else ("bold", span[2:-2])
+
+
+class Canvas:
+    """The terminal's size and codes."""
+
     def __init__(self) -> None:
         self.code = terminfo()
-        self.code |= COLOURS if self.code["setaf"] and not os.environ.get("NO_COLOR") else {}
-        self.status: Json = {"model": "starting", "used": 0, "window": 0, "cost": 0}
-        self.finished: list[Line] = []
-        self.last_kind = self.streaming = self.pending = self.phase = self.tail = ""
-        self.fenced = False
-        self.phase_began = self.turn_began = self.turn_seconds = self.stream_began = self.deltas = self.rate = 0.0
+        if self.code["setaf"] and not os.environ.get("NO_COLOR"):
+            self.code |= COLOURS
         self.measure()
 
     def measure(self) -> None:
         """The last column stays free, because terminals disagree about what writing there does."""
         columns, rows = os.get_terminal_size(1)
-        self.width, self.height = max((columns or 80) - 1, 5), rows or 24
+        self.width = max((columns or 80) - 1, 5)
+        self.height = rows or 24
 
-    def finish(self, kind: str, lines: list[Line]) -> None:
-        """A blank line parts one kind of thing from the next."""
-        if lines:
-            attached = kind in (self.last_kind, "diff", "result", "answer") or not self.last_kind
-            self.finished += lines if attached else [[], *lines]
-            self.last_kind = kind
-
-    def styled(self, row: str) -> Line:
-        if self.streaming == "reasoning" or row.lstrip().startswith("```"):
-            return [("dim", row)]
-        if self.fenced or re.match(r"#+ ", row):
-            return [("cyan" if self.fenced else "bold", row)]
-        pieces = enumerate(MARKED.split(row))
-        return [("", p) if n % 2 == 0 else ("cyan", p[1:-1]) if p[0] == "`" else ("bold", p[2:-2]) for n, p in pieces]
-
-    def flow(self, ended: bool = False) -> None:
-        """Finishes the streamed rows that can no longer change. The terminal wraps code itself, so it copies whole."""
-        if ended and self.pending:
-            self.pending += "\n"
-        *lines, self.pending = hide(self.pending).expandtabs(4).split("\n")
-        for line in lines:
-            if line.strip() or self.fenced:
-                rows = [line.rstrip()] if self.fenced else wrap(line.rstrip(), self.width)
-                self.finish(self.streaming, [self.styled(row) for row in rows])
-                self.fenced ^= self.streaming == "text" and line.lstrip().startswith("```")
-            elif self.last_kind:
-                self.last_kind = "paragraph"
-        if not self.fenced:
-            *rows, self.pending = wrap(self.pending, self.width, 2)
-            self.finish(self.streaming, [self.styled(row) for row in rows])
-
-    def take(self, kind: str, event: Json) -> None:
-        now, lines = time.monotonic(), event_lines(kind, event)
-        if lines or kind in ("usage", "close") or (kind in ("text", "reasoning") and kind != self.streaming):
-            self.flow(ended=True)
-            self.streaming, self.fenced = kind, False
-        if kind not in ("call", "diff", "result"):  # what will run, or what ran, is shown as it is
-            lines = [row for line in lines for row in wrapped(line, self.width)]
-        self.finish(kind, lines)
-        phase = event["text"] if kind == "phase" else "" if kind == "ready" else PHASES.get(kind, self.phase)
-        if phase != self.phase:
-            self.phase, self.phase_began = phase, now + (event["seconds"] if kind == "retry" else 0)
-        if kind in DELTAS.values():
-            self.pending += "" if kind == "arguments" else event["text"]
-            self.stream_began, self.deltas = self.stream_began or now, self.deltas + 1
-            self.rate = self.deltas / (now - self.stream_began) if now > self.stream_began + 0.5 else self.rate
-        elif kind == "usage" and self.deltas > 3 and event["seconds"] > 0.2:
-            self.rate = event["output_tokens"] / event["seconds"] or self.rate
-        elif kind == "status":
-            self.status |= event
-        elif kind in ("output", "result", "verdict"):
-            self.tail = event["text"].rstrip() if kind == "output" else ""
-        if kind in ("usage", "prompt"):
-            self.stream_began = self.deltas = 0
-        if kind in ("prompt", "verdict"):
-            self.turn_began, self.turn_seconds = (now, 0) if kind == "prompt" else (0, now - (self.turn_began or now))
-
-    def activity_rows(self, waiting_for_user: bool) -> list[Line]:
-        rows = [self.styled(row) for row in wrap(self.pending[-3 * self.width :], self.width) if self.pending]
-        rows += [[("dim", f"  {row}")] for row in self.tail.split("\n")[-5:] if self.tail] or [[]]
-        if self.phase and not waiting_for_user:
-            waited = time.monotonic() - self.phase_began
-            clock = f"{duration(1 - waited if waited < 0 else waited)} · Ctrl+C cancels"
-            rows.append([("cyan", SPINNER[int(waited * 10) % 10]), ("", f" {self.phase} "), ("dim", clock)])
-        return rows
-
-    def editor_rows(self, editor: Editor, mark: str, active: bool, secret: bool = False) -> list[Line]:
-        spots, most = editor.layout(self.width - 2, secret), max(self.height // 2, 1) if active else 1
-        cursor, lines = spots[editor.at], dict[int, Line]()
-        for (row, at_cursor), group in itertools.groupby(spots, lambda spot: (spot[0], spot is cursor)):
-            line = lines.setdefault(row, [("cyan bold" if active else "dim", "  " if row else f"{mark} ")])
-            style = "dim" if not active else "rev" if at_cursor else ""
-            line.append((style, "".join(drawn for _, _, drawn in group)))
-        first = max(cursor[0] - most + 1, 0)
-        return list(lines.values())[first : first + most]
-
-    def status_row(self) -> str:
-        status, seconds = self.status, time.monotonic() - self.turn_began if self.turn_began else self.turn_seconds
-        parts = [
-            status["model"],
-            status["window"] and f"{status['used'] / status['window']:.0%} of {status['window'] / 1024:.0f}k",
-            seconds and duration(seconds),
-            self.rate and f"{self.rate:.0f} tok/s",
-            status["cost"] and dollars(status["cost"]),
-        ]
-        return " · ".join(part for part in parts if part)
-
-    def paint(self, line: Line, width: int = MAX_PROMPT_BYTES) -> str:
+    def paint(self, line: Line, width: int = sys.maxsize // 8) -> str:
         painted = ""
         for style, text in line:
             text = printable(text).replace("\n", "\\n").expandtabs(4)
@@ -3285,412 +6033,720 @@ class Screen:
             painted += f"{codes}{text}{self.code['sgr0']}" if codes and text else text
         return painted
 
-    def draw(self, live: list[Line]) -> None:
-        """A frame is one write. It erases from the second column, or tmux would keep a copy of a cleared screen."""
-        code, finished, self.finished = self.code, self.finished, []
+    def draw(self, finished: list[Line], live: list[Line]) -> None:
+        """One write. It erases from the second column, or tmux would keep a copy of the screen."""
         rows = [self.paint(row, self.width) for row in live[-max(self.height - 1, 1) :]]
-        frame = f"\r {code['ed']}\r" + "".join(self.paint(line) + "\r\n" for line in finished)
-        put(sys.stdout, frame + code["rmam"] + "\r\n".join(rows) + code["smam"] + "\r" + code["cuu1"] * (len(rows) - 1))
+        frame = f"\r {self.code['ed']}\r" + "".join(self.paint(line) + "\r\n" for line in finished)
+        frame += self.code["rmam"] + "\r\n".join(rows) + self.code["smam"]
+        put(sys.stdout, frame + "\r" + self.code["cuu1"] * (len(rows) - 1))
+
+    def editor_rows(
+        self, editor: Editor, mark: str, active: bool, secret: bool = False
+    ) -> list[Line]:
+        spots = editor.layout(self.width - 2, secret)
+        cursor = spots[editor.at]
+        lines: dict[int, Line] = {}
+        for (row, at_cursor), group in itertools.groupby(
+            spots, lambda spot: (spot.row, spot is cursor)
+        ):
+            line = lines.setdefault(
+                row, [("cyan bold" if active else "dim", "  " if row else f"{mark} ")]
+            )
+            style = "dim" if not active else "rev" if at_cursor else ""
+            line.append((style, "".join(spot.drawn for spot in group)))
+        most = max(self.height // 2, 1) if active else 1
+        first = max(cursor.row - most + 1, 0)
+        return list(lines.values())[first : first + most]
 
 
-# ━━ 21 Terminal ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
-# One thread reads keys and draws, so typing and Ctrl+C never wait for the agent. Every exit restores the terminal.
+class Transcript:
+    """Turns events into finished lines, and holds streamed text until its rows can no longer change."""
+
+    def __init__(self, canvas: Canvas) -> None:
+        self.canvas = canvas
+        self.finished: list[Line] = []
+        self.last_kind: object = (
+            None  # of the last lines; a blank line parts one kind from the next
+        )
+        self.stream: Stream | None = None
+        self.pending = ""
+        self.fenced = False
+
+    def take(self, event: Event) -> None:
+        if isinstance(event, Delta):
+            if event.stream is not Stream.ARGUMENTS:
+                if event.stream is not self.stream:
+                    self.end_stream()
+                self.stream = event.stream
+                self.pending += event.text
+        elif isinstance(event, Usage):
+            self.end_stream()
+        elif isinstance(event, (Call, Diff, Result)):  # what will run, or ran, is shown as it is
+            self.add(event_lines(event), type(event), attached=not isinstance(event, Call))
+        else:
+            self.add_prose(event_lines(event), type(event))
+
+    def add_prose(self, lines: list[Line], kind: object, attached: bool = False) -> None:
+        self.add(
+            [row for line in lines for row in wrapped(line, self.canvas.width)], kind, attached
+        )
+
+    def add(self, lines: list[Line], kind: object, attached: bool = False) -> None:
+        if lines:
+            self.end_stream()
+            self.append(lines, kind, attached)
+
+    def append(self, lines: list[Line], kind: object, attached: bool = False) -> None:
+        if lines:
+            self.finished += lines if attached or self.last_kind in (kind, None) else [[], *lines]
+            self.last_kind = kind
+
+    def end_stream(self) -> None:
+        if self.pending:
+            self.pending += "\n"
+            self.flow()
+        self.stream = None
+        self.fenced = False
+
+    def styled(self, row: str) -> Line:
+        if self.stream is Stream.REASONING or row.lstrip().startswith("```"):
+            return [("dim", row)]
+        if self.fenced:
+            return [("cyan", row)]
+        if row.startswith("#") and row.lstrip("#").startswith(" "):
+            return [("bold", row)]
+        pieces = enumerate(re.split(MARKED, row))
+        return [styled_span(piece) if number % 2 else ("", piece) for number, piece in pieces]
+
+    def flow(self) -> None:
+        """Code is left for the terminal to wrap, so that it copies whole."""
+        *lines, self.pending = hide(self.pending).expandtabs(4).split("\n")
+        for line in map(str.rstrip, lines):
+            if line or self.fenced:
+                rows = [line] if self.fenced else wrap(line, self.canvas.width)
+                self.append([self.styled(row) for row in rows], self.stream)
+                self.fenced ^= self.stream is Stream.TEXT and line.lstrip().startswith("```")
+            elif self.last_kind:
+                self.last_kind = "a blank line"
+        if not self.fenced:
+            *rows, self.pending = wrap(self.pending, self.canvas.width, 2)
+            self.append([self.styled(row) for row in rows], self.stream)
+
+    def live_rows(self) -> list[Line]:
+        rows = wrap(self.pending[-3 * self.canvas.width :], self.canvas.width)
+        return [self.styled(row) for row in rows] if self.pending else []
+
+
+class Meter:
+    """What the agent is doing, for how long and how fast."""
+
+    def __init__(self) -> None:
+        self.gauge = Gauge("starting", 0, 0, 0)
+        self.phase = ""
+        self.phase_began = 0.0
+        self.turn_began = 0.0
+        self.turn_seconds = 0.0
+        self.stream_began = 0.0
+        self.deltas = 0
+        self.rate = 0.0
+        self.tail = ""  # of the running command's output
+
+    def enter(self, phase: str, delay: float = 0) -> None:
+        if phase != self.phase:
+            self.phase = phase
+            self.phase_began = time.monotonic() + delay
+
+    def take(self, event: Event) -> None:
+        if isinstance(event, Delta):
+            self.count(event)
+        elif isinstance(event, Usage):
+            if self.deltas > 3 and event.seconds > 0.2:
+                self.rate = event.output_tokens / event.seconds or self.rate
+            self.deltas = 0
+        elif isinstance(event, Phase):
+            self.enter(event.text)
+        elif isinstance(event, Retry):
+            self.enter("trying again in", event.seconds)
+        elif isinstance(event, Gauge):
+            self.gauge = event
+        elif isinstance(event, (Progress, Result)):
+            self.tail = event.text.rstrip() if isinstance(event, Progress) else ""
+        elif isinstance(event, Prompt):
+            self.turn_began = time.monotonic()
+
+    def count(self, delta: Delta) -> None:
+        now = time.monotonic()
+        if not self.deltas:
+            self.stream_began = now
+        self.deltas += 1
+        if now > self.stream_began + 0.5:
+            self.rate = self.deltas / (now - self.stream_began)
+        if delta.stream is not Stream.ARGUMENTS:
+            self.enter(delta.stream.value)
+
+    def rest(self) -> None:
+        if self.turn_began:
+            self.turn_seconds = time.monotonic() - self.turn_began
+        self.turn_began = self.deltas = 0
+        self.phase = self.tail = ""
+
+    def rows(self, is_asking: bool) -> list[Line]:
+        rows: list[Line] = [
+            [("dim", f"  {row}")] for row in self.tail.split("\n")[-5:] if self.tail
+        ] or [[]]
+        if self.phase and not is_asking:
+            waited = time.monotonic() - self.phase_began
+            clock = f"{duration(1 - waited if waited < 0 else waited)} · Ctrl+C cancels"
+            rows.append(
+                [("cyan", SPINNER[int(waited * 10) % 10]), ("", f" {self.phase} "), ("dim", clock)]
+            )
+        return rows
+
+    def status(self) -> str:
+        model, used, window, cost = self.gauge
+        seconds = time.monotonic() - self.turn_began if self.turn_began else self.turn_seconds
+        parts = [
+            model,
+            window and f"{used / window:.0%} of {window / 1024:.0f}k",
+            seconds and duration(seconds),
+            self.rate and f"{self.rate:.0f} tok/s",
+            cost and dollars(cost),
+        ]
+        return " · ".join(part for part in parts if part)
+
+
+# ==== 30 Terminal ====
+# One thread reads keys and draws, so that typing and Ctrl+C never wait for the agent.
 
 TYPING_PAUSE = 1.0  # seconds without a key before a question takes over from an empty draft
 
 
+class Focus(enum.Enum):
+    BUSY = enum.auto()  # the agent works, and the keys go to the draft
+    READY = enum.auto()  # it waits for a prompt
+    ASKING = enum.auto()  # it waits for an answer, but typing is under way in the draft
+    ANSWERING = enum.auto()  # the keys go to the answer
+
+
+class Wish(NamedTuple):
+    """The agent waits for the answer to a question, or else for a prompt. None ends the input."""
+
+    question: Question | None
+    replies: queue.SimpleQueue[Entry | None]
+
+
+class Desk:
+    """Where keys go: the draft, the prompts that wait, and the agent's question."""
+
+    def __init__(self, transcript: Transcript, interrupt: Callable[[], None]) -> None:
+        self.transcript = transcript
+        self.interrupt = interrupt
+        self.draft = Editor()
+        self.answer = Editor()
+        self.focus = Focus.BUSY
+        self.wish = Wish(None, queue.SimpleQueue())
+        self.queued: list[Entry] = []  # for later turns
+        self.steering: list[Entry] = []  # for this one
+        self.last_key = Key.TEXT
+        self.pressed_at = 0.0
+        self.hint = ""
+        self.is_quitting = False
+        self.on_typing: Callable[[], None] = lambda: None
+
+    def take(self, wish: Wish) -> None:
+        self.wish = wish
+        self.answer = Editor()
+        self.focus = Focus.ASKING if wish.question else Focus.READY
+        if not wish.question:  # the turn ended before it could be steered
+            self.queued = self.steering + self.queued
+            self.steering = []
+
+    def reply(self, entry: Entry | None) -> None:
+        self.wish.replies.put(entry)
+        self.focus = Focus.BUSY
+
+    def hand_out(self) -> None:
+        """Gives the agent its next prompt, and lets a question take the keys if nobody is typing."""
+        if self.focus is not Focus.BUSY and self.is_quitting:
+            self.reply(None)
+        elif self.focus is Focus.ASKING:
+            is_at_rest = not self.draft.text and time.monotonic() > self.pressed_at + TYPING_PAUSE
+            if is_at_rest or self.last_key is Key.ENTER:
+                self.focus = Focus.ANSWERING
+        elif self.focus is Focus.READY and self.queued:
+            entry = self.queued.pop(0)
+            shown = self.draft.unfolded(entry.text, as_labels=True)
+            self.transcript.add_prose(block("cyan bold", shown, "> "), Entry)
+            self.reply(entry._replace(text=self.draft.unfolded(entry.text)))
+        elif self.focus is Focus.READY and self.draft.text[:1] not in "/!":
+            self.on_typing()
+
+    def press(self, key: Key, text: str) -> None:
+        editor = self.answer if self.focus is Focus.ANSWERING else self.draft
+        quits = (key is Key.CANCEL and self.last_key is key) or (key is Key.EOF and not editor.text)
+        self.is_quitting |= quits
+        self.last_key = key
+        self.pressed_at = time.monotonic()
+        self.hint = "Ctrl+C again quits" if key is Key.CANCEL else ""
+        if quits or key in (Key.CANCEL, Key.ESCAPE):
+            self.cancel()
+        elif key is Key.ENTER:
+            self.enter(editor)
+        elif key is Key.TAB and self.focus is Focus.ASKING:
+            self.focus = Focus.ANSWERING
+        elif key is Key.REDRAW:
+            editor.set("")
+        else:
+            editor.press(key, text, self.transcript.canvas.width - 2)
+
+    def cancel(self) -> None:
+        if self.focus is Focus.READY:
+            return
+        waiting = self.steering + self.queued
+        self.draft.set(
+            "\n".join(filter(None, [*(entry.text for entry in waiting), self.draft.text]))
+        )
+        self.draft.was_typed &= all(entry.was_typed for entry in waiting)
+        self.steering = []
+        self.queued = []
+        self.focus = Focus.BUSY
+        self.interrupt()
+
+    def enter(self, editor: Editor) -> None:
+        prompts = [entry for entry in self.queued if entry.text[0] not in "/!"]
+        if prompts and not editor.text.strip():
+            self.steering += prompts
+            self.queued = [entry for entry in self.queued if entry not in prompts]
+        elif editor is self.answer:
+            self.submit_answer()
+        elif editor.text.strip():
+            self.queued.append(Entry(editor.text, editor.was_typed))
+        editor.set("")
+
+    def submit_answer(self) -> None:
+        """Words that are none of the choices were meant for the draft, and go there."""
+        question = self.wish.question or Question("")
+        text = self.answer.unfolded(self.answer.text)
+        if question.accepts(text.strip()):
+            shown = f"{question.text} {'' if question.secret else text}"
+            self.transcript.add_prose(block("dim", shown, "  "), Question, attached=True)
+            self.reply(Entry(text.strip(), True))
+        else:
+            self.draft.set(self.draft.text + self.draft.folded(text))
+            self.hint = "Answer with one of the letters, then Enter"
+
+    def take_steering(self) -> list[str]:
+        texts = [self.draft.unfolded(entry.text) for entry in self.steering]
+        self.steering = []
+        return texts
+
+    def rows(self) -> list[Line]:
+        canvas = self.transcript.canvas
+        is_answering = self.focus is Focus.ANSWERING
+        rows: list[Line] = []
+        for label, entries in (("steering", self.steering), ("queued", self.queued)):
+            shown = (self.draft.unfolded(entry.text, as_labels=True) for entry in entries)
+            rows += [[("dim", f"{label}: {brief(text, canvas.width)}")] for text in shown]
+        if self.wish.question and self.focus in (Focus.ASKING, Focus.ANSWERING):
+            rows += wrapped(
+                [("yellow bold" if is_answering else "dim", self.wish.question.wording())],
+                canvas.width,
+            )
+            if is_answering:
+                rows += canvas.editor_rows(self.answer, "?", True, self.wish.question.secret)
+        if self.draft.text or not is_answering:
+            rows += canvas.editor_rows(self.draft, ">", not is_answering)
+        return rows
+
+    def footer(self, status: str) -> Line:
+        if self.focus is Focus.ASKING and self.draft.text:
+            return [("yellow", "  Tab to answer; your draft is kept")]
+        offers = self.draft.cycle
+        if not offers and self.draft.text.startswith("/"):
+            offers = self.draft.complete(self.draft.text)
+        if not self.draft.text and any(entry.text[0] not in "/!" for entry in self.queued):
+            status = f"Enter again sends it now · {status}"
+        offered = "  ".join(offer.split()[-1] for offer in offers[:20])
+        return [("dim", f"  {self.hint or offered or status}")]
+
+
 class Terminal:
-    """The agent's thread calls `emit`, `ask` and `read_prompt`, and handles signals. The rest runs under `lock`."""
+    """The agent's thread posts events and wishes, and handles signals. The rest runs under `lock`."""
 
     def __init__(self) -> None:
-        self.screen, self.cooked, self.lock = Screen(), termios.tcgetattr(0), threading.RLock()
-        self.keys, self.editor, self.answer = Keys(self.screen.code.get), Editor(), Editor()
-        self.events: queue.SimpleQueue[tuple[str, Json]] = queue.SimpleQueue()
-        self.wakeup, self.waker = os.pipe()
-        self.wanted: Json = {}  # what the agent waits for: a prompt, or the answer to a question with this "text"
-        self.queued: list[str] = []
-        self.woken = self.answering = self.quitting = self.closed = False
-        self.hint, self.last_key, self.typed, self.interrupted = "", "", 0.0, 0.0
+        self.canvas = Canvas()
+        self.transcript = Transcript(self.canvas)
+        self.meter = Meter()
+        self.desk = Desk(self.transcript, self.interrupt)
+        self.keyboard = Keyboard(self.canvas.code.get)
+        self.cooked = termios.tcgetattr(0)
+        self.lock = threading.RLock()
+        self.posts: queue.SimpleQueue[Event | Wish] = queue.SimpleQueue()
+        self.bell = os.pipe()  # wakes the drawing thread
+        self.is_rung = False
+        self.is_closing = False
+        self.interrupted_at = 0.0
         self.crash: Exception | None = None
-        self.completions: Callable[[str], list[str]] = lambda _: []
-        self.on_typing: Callable[[], object] = lambda: None
 
-    def __enter__(self) -> Terminal:
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """Every way out restores the terminal."""
         self.set_raw(True)
-        signal.signal(signal.SIGWINCH, lambda *_: self.emit("resize"))
-        signal.signal(signal.SIGCONT, lambda *_: self.emit("continue"))
+        signal.signal(signal.SIGWINCH, self.ring)
+        signal.signal(signal.SIGCONT, self.wake_up)
         signal.signal(signal.SIGTSTP, self.suspend)
-        self.thread = background(self.run)
-        return self
-
-    def __exit__(self, *_: object) -> None:
+        thread = background(self.run)
         try:
-            self.emit("close")
-            self.thread.join(5)
+            yield
         finally:
-            self.set_raw(False)
-        if self.crash:
-            raise self.crash
+            try:
+                self.is_closing = True
+                self.ring()
+                thread.join(5)
+            finally:
+                self.set_raw(False)
+            if self.crash:
+                raise self.crash
 
-    def emit(self, kind: str, **event: Any) -> None:
-        self.events.put((kind, event))
-        if not self.woken:
-            self.woken = True
-            os.write(self.waker, b".")
+    def ring(self, *_: object) -> None:
+        if not self.is_rung:
+            self.is_rung = True
+            os.write(self.bell[1], b".")
 
-    def request(self, kind: str, **event: Any) -> str:
-        replies: queue.SimpleQueue[str | None] = queue.SimpleQueue()
-        self.emit(kind, replies=replies, **event)
-        if (reply := replies.get()) is None:
+    def emit(self, event: Event | Wish) -> None:
+        self.posts.put(event)
+        self.ring()
+
+    def wait_for(self, question: Question | None) -> Entry:
+        wish = Wish(question, queue.SimpleQueue())
+        self.emit(wish)
+        entry = wish.replies.get()
+        if entry is None:
             raise EOFError
-        return reply
+        return entry
 
-    def ask(self, question: str, secret: bool = False) -> str:
-        return self.request("question", text=question, secret=secret)
+    def ask(self, question: Question) -> str:
+        answer = self.wait_for(question).text
+        self.meter.phase_began = time.monotonic()
+        return answer
 
-    def read_prompt(self) -> str:
-        return self.request("ready")
+    def read_entry(self) -> Entry:
+        return self.wait_for(None)
+
+    def take_steering(self) -> list[str]:
+        with self.lock:
+            return self.desk.take_steering()
 
     def set_raw(self, raw: bool) -> None:
         mode: list[Any] = [*self.cooked[:6], list(self.cooked[6])]
         if raw:
             mode[0] &= ~(termios.ICRNL | termios.INLCR | termios.IXON)
             mode[3] &= ~(termios.ECHO | termios.ICANON | termios.ISIG | termios.IEXTEN)
-            mode[6][termios.VMIN], mode[6][termios.VTIME] = 1, 0
+            mode[6][termios.VMIN] = 1
+            mode[6][termios.VTIME] = 0
         with contextlib.suppress(termios.error):  # the terminal may be gone
             termios.tcsetattr(0, termios.TCSANOW, mode)
-        put(sys.stdout, self.screen.code["civis"] + "\x1b[?2004h" if raw else self.screen.code["cnorm"] + "\x1b[?2004l")
+        code = self.canvas.code  # the cursor, then bracketed paste
+        put(sys.stdout, code["civis"] + "\x1b[?2004h" if raw else code["cnorm"] + "\x1b[?2004l")
 
     def suspend(self, *_: object) -> None:
         with self.lock:
-            self.screen.draw([])
+            self.draw([])
             self.set_raw(False)
             signal.signal(signal.SIGTSTP, signal.SIG_DFL)
-            os.kill(0, signal.SIGTSTP)  # the whole group, since a frozen build has a parent of its own
+            os.kill(0, signal.SIGTSTP)  # the whole group, since the binary has a parent of its own
             signal.signal(signal.SIGTSTP, self.suspend)
+            self.wake_up()
+
+    def wake_up(self, *_: object) -> None:
+        if not self.is_closing:
             self.set_raw(True)
-        self.emit("resize")
+            self.ring()
 
     def signal_agent(self, number: int) -> None:
         signal.pthread_kill(threading.main_thread().ident or 0, number)
 
+    def interrupt(self) -> None:
+        is_working = self.meter.phase or self.desk.wish.question or not self.desk.is_quitting
+        if (
+            is_working and time.monotonic() > self.interrupted_at + 0.2
+        ):  # or it is acting on the last
+            self.interrupted_at = time.monotonic()
+            self.signal_agent(signal.SIGINT)
+
     def run(self) -> None:
         decode = codecs.getincrementaldecoder("utf-8")("replace").decode
         try:
-            while True:
+            while not self.is_closing:
                 with self.lock:
                     self.update(decode)
-                if self.closed:
-                    return
-                ticking = not self.answering and (self.screen.phase or "text" in self.wanted)
-                if not select.select([0], [], [], 0.02 if ticking else 0)[0]:  # only a key may hurry a frame
-                    select.select([0, self.wakeup], [], [], 0.08 if ticking else None)
+                self.wait()
+            self.take_posts()
+            self.transcript.end_stream()
+            self.draw([])
         except Exception as error:
-            self.crash = None if isinstance(error, (OSError, EOFError)) else error  # or the terminal hung up
+            self.crash = None if isinstance(error, (OSError, EOFError)) else error  # or a hang-up
             self.signal_agent(signal.SIGTERM)
 
+    def wait(self) -> None:
+        """While something moves, frames come at a steady pace that only a key may hurry."""
+        is_moving = self.desk.focus is Focus.ASKING or (
+            self.desk.focus is Focus.BUSY and self.meter.phase
+        )
+        is_ticking = is_moving or self.keyboard.is_waiting()
+        if not select.select([0], [], [], 0.02 if is_ticking else 0)[0]:
+            select.select([0, self.bell[0]], [], [], 0.08 if is_ticking else None)
+
     def update(self, decode: Callable[[bytes], str]) -> None:
-        self.screen.measure()
-        if select.select([self.wakeup], [], [], 0)[0]:
-            os.read(self.wakeup, 4096)
-        self.woken = False
-        for _ in range(self.events.qsize()):
-            kind, event = self.events.get()
-            self.screen.take(kind, event)
-            self.closed |= kind == "close"
-            if "replies" in event:
-                self.wanted, self.answering, self.answer, self.interrupted = event, False, Editor(), 0
-            elif kind == "continue":
-                self.set_raw(True)
-        self.hand_out()
-        if not self.closed and select.select([0], [], [], 0)[0]:
-            for key, text in self.keys.feed(decode(self.read_keys())):
-                self.press(key, text)
-                self.hand_out()
-        self.screen.flow()
-        self.screen.draw([] if self.closed else self.live_rows())
+        self.canvas.measure()
+        if select.select([self.bell[0]], [], [], 0)[0]:
+            os.read(self.bell[0], 4096)
+        self.is_rung = False
+        self.take_posts()
+        self.desk.hand_out()
+        has_keys = select.select([0], [], [], 0)[0] and not self.is_closing
+        for key, text in (
+            self.keyboard.feed(decode(self.read_keys())) if has_keys else self.keyboard.lapse()
+        ):
+            self.press(key, text)
+        self.transcript.flow()
+        is_asking = self.desk.focus in (Focus.ASKING, Focus.ANSWERING)
+        rows = self.transcript.live_rows() + self.meter.rows(is_asking) + self.desk.rows()
+        self.draw([*rows, self.desk.footer(self.meter.status())])
+        if self.is_closing:
+            self.ring()
+
+    def take_posts(self) -> None:
+        for _ in range(self.posts.qsize()):
+            post = self.posts.get()
+            if isinstance(post, Wish):
+                self.desk.take(post)
+                self.interrupted_at = 0
+                if not post.question:
+                    self.meter.rest()
+            else:
+                self.transcript.take(post)
+                self.meter.take(post)
 
     def read_keys(self) -> bytes:
-        if not (data := os.read(0, 1 << 16)):
+        data = more = os.read(0, 1 << 16)
+        if not data:
             raise EOFError
-        while 64 < len(data) < MIB and select.select([0], [], [], 0.005)[0] and (more := os.read(0, 1 << 16)):
-            data += more  # the rest of a paste
+        while more and 64 < len(data) < MIB and select.select([0], [], [], 0.005)[0]:
+            more = os.read(0, 1 << 16)  # the rest of a paste
+            data += more
         return data
 
-    def reply(self, text: str | None) -> None:
-        self.wanted["replies"].put(text)
-        self.wanted, self.answering = {}, False
+    def press(self, key: Key, text: str) -> None:
+        if key is Key.SUSPEND:
+            return self.signal_agent(signal.SIGTSTP)
+        if key is Key.REDRAW and self.desk.focus in (
+            Focus.BUSY,
+            Focus.READY,
+        ):  # what is asked about stays
+            put(sys.stdout, self.canvas.code["clear"])
+        self.desk.press(key, text)
+        self.desk.hand_out()
 
-    def hand_out(self) -> None:
-        """Gives the agent its next prompt, and lets a question take the keys if no typing is under way."""
-        if self.wanted and self.quitting:
-            self.reply(None)
-        elif "text" in self.wanted:
-            at_rest = not self.editor.text and time.monotonic() > self.typed + TYPING_PAUSE
-            self.answering |= at_rest or self.last_key == "enter"
-        elif self.wanted and self.queued:
-            self.screen.take("asked", {"text": self.editor.unfolded(self.queued[0], as_labels=True)})
-            self.reply(self.editor.unfolded(self.queued.pop(0)))
-
-    def press(self, key: str, text: str) -> None:
-        editor, idle = self.answer if self.answering else self.editor, self.wanted and "text" not in self.wanted
-        self.quitting |= key == self.last_key == "cancel" or (key == "eof" and not editor.text)
-        self.last_key, self.typed, self.hint = key, time.monotonic(), "Ctrl+C again quits" if key == "cancel" else ""
-        if not idle and (key == "cancel" or (self.quitting and (self.wanted or self.screen.phase))):
-            self.editor.set("\n".join(filter(None, [*self.queued, self.editor.text])))
-            self.queued, self.wanted, self.answering = [], {}, False
-            if self.typed > self.interrupted + 0.2:  # or the agent is still acting on the last one
-                self.interrupted = self.typed
-                self.signal_agent(signal.SIGINT)
-        elif key == "enter" and self.answering:
-            self.submit_answer()
-        elif key == "enter":
-            if editor.text.strip():
-                self.queued.append(editor.text)
-            editor.set("")
-        elif key == "tab" and "text" in self.wanted:
-            self.answering = True
-        elif key == "redraw":
-            editor.set("")
-            if "text" not in self.wanted:  # what is asked about stays
-                put(sys.stdout, self.screen.code["clear"])
-        elif key == "suspend":
-            self.signal_agent(signal.SIGTSTP)
-        elif key != "cancel":
-            editor.press("delete" if key == "eof" else key, text, self.screen.width - 2, self.completions)
-            if editor is self.editor and editor.text[:1] not in "/":
-                self.on_typing()
-
-    def submit_answer(self) -> None:
-        """Words that answer no yes-or-no question were meant for the draft, and go there."""
-        text, asked = self.answer.unfolded(self.answer.text), self.wanted["text"].partition(" [y]es")[0]
-        if misses_the_choices(self.wanted["text"], text.strip()):
-            self.editor.set(self.editor.text + self.editor.folded(text))
-            self.answer, self.hint = Editor(), "Answer with one of the letters, then Enter"
-            return
-        self.screen.take("answer", {"text": f"{asked} {'' if self.wanted['secret'] else text}"})
-        self.screen.phase_began = time.monotonic()
-        self.reply(text.strip())
-
-    def live_rows(self) -> list[Line]:
-        screen, editor, question = self.screen, self.editor, self.wanted.get("text")
-        rows = screen.activity_rows(bool(question))
-        for text in self.queued:
-            rows.append([("dim", f"queued: {brief(editor.unfolded(text, as_labels=True), screen.width)}")])
-        if question:
-            rows += wrapped([("yellow bold" if self.answering else "dim", question)], screen.width)
-        if self.answering:
-            rows += screen.editor_rows(self.answer, "?", True, self.wanted["secret"])
-        if editor.text or not self.answering:
-            rows += screen.editor_rows(editor, ">", not self.answering)
-        offered = "  ".join(name.split()[-1] for name in (editor.cycle or self.completions(editor.text))[:20])
-        if question and editor.text and not self.answering:
-            return [*rows, [("yellow", "  Tab to answer; your draft is kept")]]
-        return [*rows, [("dim", f"  {self.hint or offered or screen.status_row()}")]]
+    def draw(self, live: list[Line]) -> None:
+        self.canvas.draw(self.transcript.finished, live)
+        self.transcript.finished = []
 
 
-# ━━ 22 Conversation ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
-# The interactive session on either front end: prompts, slash commands and the first run.
+# ==== 31 Conversation ====
+# The interactive session on either front end: prompts, commands and the choice of a model.
 
 OPENROUTER_URL = "https://openrouter.ai/api/v1"
 SERVER_MENU = """\
   1  Try again. No server yet? Install Ollama, then: ollama pull {}
   2  Use OpenRouter, with an API key
   3  Use a server at another address (llama.cpp, LM Studio, vLLM)"""
-KEY_HELP = """
-Enter sends, or queues while a turn runs. Alt+Enter or Ctrl+J: a new line.
-Up and Down recall prompts. Tab completes commands. Ctrl+L clears the prompt.
-Ctrl+C cancels the turn, and quits if pressed again. Ctrl+D quits."""
+KEY_HELP = """\
+!COMMAND                    run it yourself; the model sees it with the next prompt
+
+Enter sends. During a turn it queues, and a second Enter steers that turn.
+Alt+Enter or Ctrl+J: a new line. Tab completes commands and paths.
+Up and Down recall prompts. Ctrl+L clears the prompt.
+Esc or Ctrl+C cancels the turn. Ctrl+C again, or Ctrl+D, quits."""
+Front = Union[Plain, Terminal]
 
 
-class Conversation:
-    def __init__(self, agent: Agent, front: Plain | Terminal) -> None:
-        self.agent, self.front, self.warmed, self.cancelled = agent, front, False, False
-        self.commands: dict[str, tuple[Callable[[str], object], str, str]] = {
-            "/models": (self.models, "[NAME | --default]", "list profiles, select one, or set your default"),
-            "/model": (self.model, "[QUERY]", "pick one of the server's models for this session"),
-            "/clear": (self.clear, "", "forget the conversation and the prompt history"),
-            "/cost": (self.cost, "", "show tokens and cost so far"),
-            "/help": (self.help, "", "show commands and keys"),
-            "/exit": (self.exit, "", "quit"),
-        }
-        self.history = [entry for entry in json_lines(agent.places.own_folder / "history") if isinstance(entry, str)]
-        if isinstance(front, Terminal):
-            front.editor.history, front.completions, front.on_typing = self.history, self.completions, self.warm
+def guarded(front: Front, action: Callable[[], object]) -> None:
+    try:
+        action()
+    except (Failure, OSError) as error:
+        front.emit(Notice(cause(error)))
+    except KeyboardInterrupt:
+        front.emit(Info("cancelled"))
 
-    def say(self, text: str) -> None:
-        self.front.emit("info", text=text)
 
-    def begin(self, prompt: str) -> None:
-        self.say(f"codehamr {VERSION} in {self.agent.places.project}\n/help lists commands and keys.")
-        said = [item for step in self.agent.session.steps for item in step.items if item["type"] == "message"]
-        for item in [item for item in said if not item["content"].startswith(NOTE)][-2:]:
-            self.front.emit("asked" if item["role"] == "user" else "info", text=brief(item["content"], 400))
-        self.probe(offer_help=True)
-        if prompt:
-            self.front.emit("asked", text=prompt)
-            self.handle(prompt)
+def choose(front: Front, what: str, names: list[str], query: str = "") -> str:
+    """One of `names`, by search and number; "" if the user chooses none."""
+    while True:
+        found = [
+            name for name in names if all(word in name.lower() for word in query.lower().split())
+        ]
+        if query in names:
+            return query
+        if query and len(found) == 1:
+            return found[0]
+        numbered = {str(number): name for number, name in enumerate(found[:20], 1)}
+        rows = [f"{number:>3}  {name}" for number, name in numbered.items()]
+        if len(found) > 20:
+            rows.append(f"     … and {len(found) - 20} more")
+        front.emit(Info("\n".join(rows) or f"No {what} matches '{brief(query, 40)}'."))
+        query = front.ask(
+            Question(f"Which {what}? Type its number, or words to search; Enter alone picks none:")
+        )
+        if not query or query in numbered:
+            return numbered.get(query, "")
 
-    def run(self, prompt: str) -> None:
-        self.guarded(lambda: self.begin(prompt))
-        while True:
-            try:
-                line, self.cancelled = self.front.read_prompt(), False
-                self.guarded(functools.partial(self.handle, line))
-            except KeyboardInterrupt:  # the terminal counts its own Ctrl+C
-                if self.cancelled and isinstance(self.front, Plain):
-                    return
-                self.cancelled = True
-                self.say("\nCtrl+C again quits" if isinstance(self.front, Plain) else "cancelled")
 
-    def guarded(self, action: Callable[[], object]) -> None:
-        try:
-            action()
-        except (Failure, OSError) as error:
-            self.front.emit("notice", text=cause(error))
-        except KeyboardInterrupt:
-            self.say("cancelled")
+def path_completions(text: str, project: Path) -> list[str]:
+    """The text with its last word made into each path that starts with it."""
+    word = text.replace("\n", " ").rpartition(" ")[2].lstrip("`'\"(@!")
+    folder, start = os.path.split(word)
+    with contextlib.suppress(OSError, ValueError):
+        entries = os.scandir(project / os.path.expanduser(folder)) if word else ()
+        names = [
+            entry.name + "/" * entry.is_dir() for entry in entries if entry.name.startswith(start)
+        ]
+        return [text + name[len(start) :] for name in sorted(names) if start or name[0] != "."]
+    return []
 
-    def handle(self, line: str) -> None:
-        if not line.strip():
-            return
-        if self.history[-1:] != [line]:
-            self.history.append(line)
-            with contextlib.suppress(OSError):
-                append_line(self.agent.places.own("history"), json.dumps(line))
-        word, _, argument = line.strip().partition(" ")
-        if not re.fullmatch(r"/[A-Za-z]+", word) or (os.path.exists(word) and not self.completions(word)):
-            self.warmed = True
-            self.cancelled = self.agent.turn(line)["status"] == "cancelled"
-            return
-        names = [word.lower()] if word.lower() in self.commands else self.completions(word.lower())
-        if len(names) != 1 or (names == ["/clear"] and line.lower().split() != names):  # nothing is erased on a guess
-            raise Failure(f"There is no command {brief(line, 40)}. Commands: {', '.join(self.commands)}.")
-        self.guarded(self.reload)
-        self.commands[names[0]][0](argument.strip())
+
+def session_label(path: Path, session_id: str, places: Places) -> str:
+    """Its date, last verdict and first prompt, from as few records as will do."""
+    session = Session(places, "", ignore)
+    with path.open("rb") as file:
+        for line in file:
+            if not session.title or line.startswith(
+                (b'{"type": "verdict"', b'{"type": "step", "author": "user"')
+            ):
+                with contextlib.suppress(
+                    LookupError, TypeError, ValueError, AttributeError, StopIteration
+                ):
+                    session.apply(parse_json(line))
+    date = time.strftime("%Y-%m-%d %H:%M", time.localtime(path.stat().st_mtime))
+    status = pick(str, session.verdict, "status") or "cut short"
+    return (
+        f"{date}  {session_id[-4:]}  {status:10}  {brief(session.title, 60)}"
+        if session.title
+        else ""
+    )
+
+
+class Chooser:
+    """Selects and saves profiles and models, and helps with the first run."""
+
+    def __init__(self, agent: Agent, front: Front) -> None:
+        self.agent = agent
+        self.front = front
 
     def reload(self) -> None:
-        """A profile that was edited takes effect at once. If the file is broken, the running settings stay."""
-        agent, profile, config = self.agent, self.agent.client.profile, Config(self.agent.places)
-        old = agent.config.profiles.get(profile.name, {})
-        if (new := config.profiles.get(profile.name, old)) != old:
-            agent.use(profile.name, profile.model if new.get("llm") == old.get("llm") else "", config)
-            self.show_status()
-        agent.config = config
-
-    def completions(self, text: str) -> list[str]:
-        if not text.startswith("/"):
-            return []
-        profiles = [f"/models {name}" for name in (*self.agent.config.profiles, "--default")]
-        models = [f"/model {name}" for name in self.agent.client.models]
-        return [choice for choice in (profiles + models if " " in text else self.commands) if choice.startswith(text)]
-
-    def show_status(self) -> None:
-        agent, client = self.agent, self.agent.client
-        used = agent.context.tokens(agent.session.steps) if agent.session.steps else 0
-        window = client.window if client.surveyed else 0
-        self.front.emit("status", model=client.profile.model, used=used, window=window, **agent.session.totals)
-
-    def warm(self) -> None:
-        """While the user types a first prompt, a local server reads everything that will come before it."""
-        agent, client, ledger = self.agent, self.agent.client, self.agent.ledger
-
-        def prefill() -> None:
-            with contextlib.suppress(Failure):
-                client.survey(lambda kind, **event: agent.emit(kind, **event) if kind == "notice" else None)
-                if agent.ledger is not ledger:  # the turn itself has begun
-                    return
-                self.show_status()
-                history = agent.session.items(client.identity) if agent.context.fits(agent.session.steps) else []
-                client.touch(agent.context.fields, history)
-
-        if not self.warmed and not client.profile.key:
-            self.warmed = True
-            background(prefill)
+        """An edited profile takes effect at once. If the file is broken, the running settings stay."""
+        profile = self.agent.server.profile
+        config = Config(self.agent.places)
+        old = self.agent.config.profiles.get(profile.name, {})
+        new = config.profiles.get(profile.name, old)
+        if new != old:
+            self.agent.use(
+                profile.name, profile.model if new.get("llm") == old.get("llm") else "", config
+            )
+            self.agent.context.show_gauge()
+        self.agent.config = config
 
     def probe(self, offer_help: bool = False) -> None:
-        """Tries the profile in the background. Trouble that shows within a second can be put right with the user."""
-        client = self.agent.client
-        self.show_status()
-        if first_run := offer_help and self.agent.config.is_new:
-            self.front.emit("phase", text="asking the server")
-        thread = background(lambda: self.guarded(client.probe))
-        thread.join(0 if client.profile.key else 30 if first_run else 1)
-        if offer_help and sys.stdin.isatty() and not (client.profile.key or thread.is_alive()):
-            if client.is_down:
-                self.offer_servers()
-            elif client.lacks_model and client.models:
-                self.offer_models()
-
-    def choose(self, names: list[str], query: str = "") -> str:
-        """One of `names`, by search and number; "" if the user chooses none."""
-        while True:
-            found = [name for name in names if all(word in name.lower() for word in query.lower().split())]
-            if query in names or (query and len(found) == 1):
-                return query if query in names else found[0]
-            numbered = {str(number): name for number, name in enumerate(found[:20], 1)}
-            rows = [f"{number:>3}  {name}" for number, name in numbered.items()]
-            if len(found) > 20:
-                rows.append(f"     … and {len(found) - 20} more")
-            self.say("\n".join(rows) or f"No model matches '{brief(query, 40)}'.")
-            query = self.front.ask("Which model? Type its number, or words to search; Enter alone picks none:")
-            if not query or query in numbered:
-                return numbered.get(query, "")
+        """Tries the profile in the background. Trouble that shows at once can be put right."""
+        server = self.agent.server
+        self.agent.context.show_gauge()
+        is_first_run = offer_help and self.agent.config.is_new
+        if is_first_run:
+            self.front.emit(Phase("asking the server"))
+        thread = background(lambda: guarded(self.front, server.probe))
+        thread.join(0 if server.profile.key else 30 if is_first_run else 1)
+        if not offer_help or not sys.stdin.isatty() or server.profile.key or thread.is_alive():
+            return
+        if server.health is Health.DOWN:
+            self.offer_servers()
+        elif server.health is Health.LACKS_MODEL and server.models:
+            self.offer_models()
 
     def offer_models(self) -> None:
         """The choice is saved, unless the model or the server was named from outside the file."""
-        agent, config, name = self.agent, self.agent.config, self.agent.client.profile.name
-        if model := self.choose(agent.client.models):
-            if config.profiles[name].get("llm") == agent.client.profile.model and (config.is_new or not agent.url):
-                self.guarded(lambda: self.save(config.source(name), ["models", name, "llm"], model))
+        config = self.agent.config
+        name, missing = self.agent.server.profile[:2]
+        if model := choose(self.front, "model", self.agent.server.models):
+            if config.profiles[name].get("llm") == missing and (
+                config.is_new or not self.agent.first_choice.url
+            ):
+                guarded(
+                    self.front,
+                    lambda: self.save(config.source(name), ["models", name, "llm"], model),
+                )
             self.switch(name, model)
 
     def offer_servers(self) -> None:
         while True:
-            self.say(SERVER_MENU.format(self.agent.client.profile.model))
-            if (choice := self.front.ask("Type a number; Enter alone skips this:")) not in ("2", "3"):
-                return self.probe(offer_help=True) if choice == "1" else None
-            if choice == "3":
-                url = self.front.ask("Its address, such as http://localhost:8080:")
-                name, fields = "server", {"url": url if "://" in url else f"http://{url}"}
-            else:
-                key = "${OPENROUTER_API_KEY}" if os.environ.get("OPENROUTER_API_KEY") else ""
-                key = key or self.front.ask("Your OpenRouter key (hidden):", secret=True)
-                name, fields = "openrouter", {"url": OPENROUTER_URL, "key": key}
+            self.front.emit(Info(SERVER_MENU.format(self.agent.server.profile.model)))
+            number = self.front.ask(Question("Type a number; Enter alone skips this:"))
+            if number == "1":
+                return self.probe(offer_help=True)
+            if number not in ("2", "3"):
+                return
+            name = "openrouter" if number == "2" else "server"
+            fields = self.openrouter_fields() if number == "2" else self.server_fields()
             try:
-                if (choice == "3" or fields["key"]) and (model := self.try_server(name, fields)):
-                    self.agent.url = ""
+                if all(fields.values()) and (model := self.try_server(name, fields)):
+                    self.agent.first_choice = Choice(name)  # CODEHAMR_URL no longer holds
                     return self.switch(self.make_default(name, {"llm": model, **fields}))
             except Failure as error:
-                self.front.emit("notice", text=str(error).rpartition(f"profile '{name}': ")[2])
+                self.front.emit(Notice(str(error).rpartition(f"profile '{name}': ")[2]))
+
+    def openrouter_fields(self) -> Json:
+        key = "${OPENROUTER_API_KEY}" if os.environ.get("OPENROUTER_API_KEY") else ""
+        key = key or self.front.ask(Question("Your OpenRouter key (hidden):", secret=True))
+        return {"url": OPENROUTER_URL, "key": key}
+
+    def server_fields(self) -> Json:
+        url = self.front.ask(Question("Its address, such as http://localhost:8080:"))
+        return {"url": url if "://" in url else f"http://{url}"}
 
     def try_server(self, name: str, fields: Json) -> str:
         """The model that the user picks there. A key must work before it is saved."""
         trial = Config(self.agent.places)
         trial.profiles = {name: {"llm": "none", **fields}}
-        client = Client(trial.profile(name, None))
+        server = Server(trial.profile(Choice(name), None))
         try:
-            client.list_models()
-            if (model := self.choose(client.models)) and "key" in fields:
-                Client(client.profile._replace(model=model)).touch({}, [])
+            server.list_models()
+            model = choose(self.front, "model", server.models)
+            if model and "key" in fields:
+                Server(server.profile._replace(model=model)).touch({}, [message("user", "hi")])
         except ServerError as error:
-            raise Failure(f"{client.root} did not work: {error}") from None
+            raise Failure(f"{server.root} did not work: {error}") from None
         return model
 
     def save(self, path: Path, keys: list[str], value: Any) -> None:
         self.agent.config.save(path, keys, value)
         self.agent.config = Config(self.agent.places)
 
-    def make_default(self, name: str, fields: Json) -> str:
-        """Saves a profile in the user's folder and makes it active there and here. It replaces no other one."""
-        config, places = self.agent.config, self.agent.places
-        layers = {places.user_config: config.user.get("models", {})}
-        layers[places.project_config] = config.project.get("models", {})
+    def make_default(self, wanted: str, fields: Json) -> str:
+        """Saves a profile in the user's folder and makes it active there and here. It replaces none."""
+        places = self.agent.places
+        layers = {
+            places.user_config: self.agent.config.user.get("models", {}),
+            places.project_config: self.agent.config.project.get("models", {}),
+        }
 
-        def free(name: str) -> bool:
-            return all(profiles.get(name, fields) | {"llm": ""} == fields | {"llm": ""} for profiles in layers.values())
+        def is_free(name: str) -> bool:
+            others = (profiles.get(name, fields) for profiles in layers.values())
+            return all(other | {"llm": ""} == fields | {"llm": ""} for other in others)
 
-        name = next(filter(free, itertools.chain([name], (f"{name}-{n}" for n in itertools.count(2)))))
+        name = next(
+            filter(
+                is_free, itertools.chain([wanted], (f"{wanted}-{n}" for n in itertools.count(2)))
+            )
+        )
         for path, profiles in layers.items():
             if name in profiles:
                 self.save(path, ["models", name, "llm"], fields["llm"])
@@ -3698,292 +6754,483 @@ class Conversation:
                 self.save(path, ["models", name], fields)
             if path.exists():
                 self.save(path, ["active"], name)
-        self.say(f"Saved as your default: profile {name} in {places.user_config}")
+        self.front.emit(Info(f"Saved as your default: profile {name} in {places.user_config}"))
         return name
 
     def switch(self, name: str, model: str = "") -> None:
-        self.agent.use(name, model)
-        self.warmed = False
-        self.say(f"Now using {self.agent.client.identity}.")
+        self.agent.use(name, model, self.agent.config)
+        self.front.emit(Info(f"Now using {self.agent.server.identity}."))
         self.probe()
 
     def models(self, argument: str) -> None:
-        config, profile = self.agent.config, self.agent.client.profile
+        config = self.agent.config
+        profile = self.agent.server.profile
         if argument == "--default":
             # The user's folder is trusted, so the file's own url must be too.
-            saved = config.profile(profile.name, self.agent.confirm)
+            saved = self.agent.server_for(Choice(profile.name), config).profile
             chosen = {} if saved.model == profile.model else {"llm": profile.model}
             self.make_default(profile.name, config.profiles[profile.name] | chosen)
         elif argument:
             self.switch(argument)
             self.save(self.agent.places.project_config, ["active"], argument)
         else:
+            first = self.agent.first_choice
             width = max(map(len, config.profiles), default=0)
             for name, fields in config.profiles.items():
                 mark = "*" if name == profile.name else " "
-                url = (name == self.agent.first_profile and self.agent.url) or fields.get("url")
-                self.say(f"{mark} {name:{width}}  {fields.get('llm')}  {url}")
+                url = first.url if name == first.name and first.url else fields.get("url")
+                self.front.emit(Info(f"{mark} {name:{width}}  {fields.get('llm')}  {url}"))
 
     def model(self, query: str) -> None:
-        client = self.agent.client
-        self.front.emit("phase", text="asking the server")
+        server = self.agent.server
+        self.front.emit(Phase("asking the server"))
         try:
-            client.list_models()
+            server.list_models()
         except ServerError as error:
-            raise Failure(client.advice(error)) from None
-        if model := self.choose(client.models, query):
-            self.switch(client.profile.name, model)
+            raise Failure(server.advice(error)) from None
+        if model := choose(self.front, "model", server.models, query):
+            self.switch(server.profile.name, model)
+
+
+class SlashCommand(NamedTuple):
+    run: Callable[[str], None]
+    usage: str
+    purpose: str
+    needs_full_name: bool = False  # nothing is erased on a guess
+
+
+class Conversation:
+    def __init__(self, agent: Agent, front: Front) -> None:
+        self.agent = agent
+        self.front = front
+        self.chooser = Chooser(agent, front)
+        self.warmed: Context | None = None  # whose conversation the server has been given to read
+        self.was_cancelled = False
+        self.commands = {
+            "/diff": SlashCommand(self.diff, "", "show what the last turn that changed files did"),
+            "/undo": SlashCommand(self.undo, "", "take that turn back", needs_full_name=True),
+            "/resume": SlashCommand(self.resume, "[QUERY]", "continue an earlier session"),
+            "/models": SlashCommand(
+                self.chooser.models,
+                "[NAME | --default]",
+                "list profiles, select one, or set your default",
+            ),
+            "/model": SlashCommand(
+                self.chooser.model, "[QUERY]", "pick one of the server's models for this session"
+            ),
+            "/clear": SlashCommand(
+                self.clear,
+                "",
+                "forget the conversation and the prompt history",
+                needs_full_name=True,
+            ),
+            "/cost": SlashCommand(self.cost, "", "show tokens and cost so far"),
+            "/help": SlashCommand(self.help, "", "show commands and keys"),
+            "/exit": SlashCommand(self.exit, "", "quit"),
+        }
+        entries = itertools.chain(*map(json_lines, agent.places.private_files("history")))
+        self.history = [entry for entry in entries if isinstance(entry, str)]
+        if isinstance(front, Terminal):
+            front.desk.draft.history = self.history
+            front.desk.draft.complete = self.completions
+            front.desk.on_typing = self.warm
+
+    def say(self, text: str) -> None:
+        self.front.emit(Info(text))
+
+    def run(self, prompt: str) -> None:
+        guarded(self.front, lambda: self.begin(prompt))
+        while True:
+            try:
+                entry = self.front.read_entry()
+                self.was_cancelled = False
+                guarded(self.front, functools.partial(self.handle, entry))
+            except KeyboardInterrupt:  # the terminal counts its own Ctrl+C
+                if self.was_cancelled and isinstance(self.front, Plain):
+                    return
+                self.was_cancelled = True
+                self.say("\nCtrl+C again quits" if isinstance(self.front, Plain) else "cancelled")
+
+    def begin(self, prompt: str) -> None:
+        self.say(
+            f"codehamr {VERSION} in {self.agent.places.project}\n/help lists commands and keys."
+        )
+        self.recap()
+        self.chooser.probe(offer_help=True)
+        if prompt:
+            self.front.emit(Steering(prompt))  # which looks like a prompt that was typed
+            self.handle(Entry(prompt, was_typed=False))
+
+    def recap(self) -> None:
+        """Shows how a resumed session ended."""
+        session = self.agent.session
+        if not session.steps:
+            return
+        self.front.emit(
+            Steering(brief(typed_part(latest_prompt(session.steps).items[0]["content"]), 400))
+        )
+        if session.steps[-1].role == "assistant":
+            self.say(brief(session.steps[-1].items[-1]["content"], 400))
+        with contextlib.suppress(
+            LookupError, TypeError, ValueError, AttributeError
+        ):  # none, or damaged
+            fields = {
+                key: value for key, value in session.verdict.items() if key in Verdict._fields
+            }
+            verdict = Verdict(**fields)._replace(status=Status(fields["status"]))
+            put_lines(io.StringIO(), verdict_lines(verdict))  # a trial, away from the screen
+            self.front.emit(verdict)
+
+    def handle(self, entry: Entry) -> None:
+        line = entry.text.strip()
+        if not line:
+            return
+        self.remember(entry.text)
+        word, _, argument = line.partition(" ")
+        is_path = os.path.exists(word) and not self.command_completions(word)
+        if line.startswith("!") and line[1:2] not in "[" and "\n" not in line:
+            self.agent.run_users_command(line[1:].strip(), entry.was_typed)
+        elif word.startswith("/") and word[1:].isalpha() and word.isascii() and not is_path:
+            command = self.command_named(word.lower(), line)
+            guarded(self.front, self.chooser.reload)
+            command.run(argument.strip())
+        else:
+            self.warmed = None
+            self.was_cancelled = (
+                self.agent.turn(entry.text, self.front.take_steering).status is Status.CANCELLED
+            )
+
+    def remember(self, text: str) -> None:
+        if self.history[-1:] != [text]:
+            self.history.append(text)
+            with contextlib.suppress(OSError):
+                self.agent.places.append(
+                    self.agent.places.private_folder / "history", json.dumps(text)
+                )
+
+    def command_named(self, word: str, line: str) -> SlashCommand:
+        names = [word] if word in self.commands else self.command_completions(word)
+        if len(names) != 1 or (
+            self.commands[names[0]].needs_full_name and line.lower() != names[0]
+        ):
+            raise Failure(
+                f"There is no command {brief(line, 40)}. Commands: {', '.join(self.commands)}."
+            )
+        return self.commands[names[0]]
+
+    def command_completions(self, text: str) -> list[str]:
+        choices = list(self.commands)
+        if " " in text:
+            choices = [f"/models {name}" for name in (*self.agent.config.profiles, "--default")]
+            choices += [f"/model {name}" for name in self.agent.server.models]
+        return [choice for choice in choices if choice.startswith(text)]
+
+    def completions(self, text: str) -> list[str]:
+        if text.startswith("/") and text.partition(" ")[0].count("/") == 1:
+            return self.command_completions(text)
+        return path_completions(text, self.agent.places.project)
+
+    def warm(self) -> None:
+        """While the user types a prompt, a local server reads all that will come before it."""
+        context = self.agent.context
+
+        def prefill() -> None:
+            with contextlib.suppress(Failure):
+                context.server.survey(
+                    lambda event: self.agent.emit(event) if isinstance(event, Notice) else None
+                )
+                if self.warmed is context:  # or the turn itself has begun
+                    context.show_gauge()
+                    context.warm()
+
+        if self.warmed is not context and not context.server.profile.key:
+            self.warmed = context
+            background(prefill)
+
+    def diff(self, _: str) -> None:
+        watcher = self.agent.watcher
+        for name, before, after in sorted(self.agent.history.latest().changes.values()):
+            rows = watcher.diff(Change(name, before, after))
+            what = "created" if not before else "removed" if not after else "changed"
+            remark = (
+                ", binary or not kept"
+                if rows is None
+                else ""
+                if rows or what != "changed"
+                else ", in its mode"
+            )
+            self.say(f"{watcher.shown([name])[0]} ({what}{remark})")
+            self.front.emit(Diff(rows or [], asks=True))
+
+    def undo(self, _: str) -> None:
+        undone = self.agent.undo()
+        self.say(
+            f"Undone: {some(undone.restored, 50)}." if undone.restored else "Nothing was undone."
+        )
+        if undone.left:
+            self.front.emit(Notice("Left alone:\n" + "\n".join(undone.left)))
+        for folder, what in (
+            ("replaced", "What this replaced"),
+            ("earlier", "What the others held before"),
+        ):
+            if (undone.aside / folder).exists():
+                self.say(f"{what} is kept for {KEEP_DAYS} days in {undone.aside / folder}")
+
+    def resume(self, query: str) -> None:
+        places = self.agent.places
+        files = session_files(places)
+        files.pop(self.agent.session.id, None)
+        ids = {
+            session_label(path, session_id, places): session_id
+            for session_id, path in files.items()
+        }
+        ids.pop("", None)
+        if not ids:
+            raise Failure("This project has no other session.")
+        if (
+            chosen := query
+            if query in files
+            else ids.get(choose(self.front, "session", list(ids), query))
+        ):
+            self.agent.open(load_session(places, chosen, self.agent.emit))
+            self.recap()
+            self.agent.context.show_gauge()
 
     def clear(self, _: str) -> None:
-        self.agent.clear()
+        self.agent.open(self.agent.new_session())
+        self.agent.session.record(
+            {"type": "cleared"}
+        )  # so that --resume does not bring the old one back
+        self.agent.context.show_gauge()
         self.history.clear()
-        self.show_status()
-        write_whole(self.agent.places.own("history"), b"", 0o600)
+        for path in self.agent.places.private_files("history"):
+            self.agent.places.save(path, "")
         self.say("The conversation and the prompt history are cleared.")
 
     def cost(self, _: str) -> None:
         totals = self.agent.session.totals
-        billed = f"{dollars(totals['cost'])} billed" if totals["cost"] else "the server has reported no cost"
-        self.say(f"{totals['input_tokens']:,} tokens in, {totals['output_tokens']:,} out; {billed}.")
+        billed = (
+            f"{dollars(totals['cost'])} billed"
+            if totals["cost"]
+            else "the server has reported no cost"
+        )
+        self.say(
+            f"{totals['input_tokens']:,} tokens in, {totals['output_tokens']:,} out; {billed}."
+        )
 
     def help(self, _: str) -> None:
-        rows = [f"{f'{name} {usage}':28}{purpose}" for name, (_, usage, purpose) in self.commands.items()]
+        rows = [
+            f"{name} {command.usage}".ljust(28) + command.purpose
+            for name, command in self.commands.items()
+        ]
         self.say("\n".join([*rows, KEY_HELP]))
 
     def exit(self, _: str) -> NoReturn:
         raise EOFError
 
 
-# ━━ 23 Updates ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
-# Only --update changes the program, and only to a file whose sum matches and which has shown that it runs.
+# ==== 32 Main ====
+# Arguments, signals and the exit status.
 
-FROZEN = getattr(sys, "frozen", False)
-
-
-def binary_name(system: str, machine: str) -> str:
-    """A release's asset, from what platform.system() and platform.machine() say."""
-    system = {"darwin": "macos"}.get(system.lower(), system.lower())
-    machine = {"x86_64": "amd64", "aarch64": "arm64"}.get(machine.lower(), machine.lower())
-    return f"codehamr-{system}-{machine}{'.exe' if system == 'windows' else ''}"
+MAX_PROMPT_BYTES = 16 * MIB  # four times what the largest windows hold
+EXIT_STATUS = {Status.ERROR: 1, Status.UNVERIFIED: 3, Status.CANCELLED: 130}  # otherwise 0
+LATE_IMPORTS = word_set("""subprocess tempfile difflib getopt getpass hashlib traceback urllib.request
+    encodings.idna encodings.utf_8_sig""")
 
 
-def release_file(name: str) -> bytes:
-    if not (location := os.environ.get("CODEHAMR_RELEASES_URL") or RELEASES_URL):
-        raise Failure("This build has no release location. Update it the way you got it, or set CODEHAMR_RELEASES_URL.")
-    try:
-        return fetch(f"{location.rstrip('/')}/latest/download/{name}", 30, most=200 * MIB)
-    except Failure as error:
-        raise Failure(f"The download of {name} from {location} failed: {error}") from None
+def piped_input() -> str:
+    done = threading.Event()
+
+    def remind() -> None:
+        if not done.wait(2):
+            put(
+                sys.stderr,
+                "codehamr: waiting for piped input to end. If there is none, add </dev/null\n",
+            )
+
+    background(remind)
+    data = sys.stdin.buffer.read(MAX_PROMPT_BYTES + 1)
+    done.set()
+    if len(data) > MAX_PROMPT_BYTES:
+        raise Failure(
+            f"The piped input is over the limit of {MAX_PROMPT_BYTES // MIB} MiB. Name a file instead."
+        )
+    return data.decode("utf-8-sig", "replace")
 
 
-def newer(version: bytes) -> str:
-    """The version, if it comes after this program's."""
-    if not (found := re.fullmatch(r"\d{1,9}\.\d{1,9}\.\d{1,9}", version.decode(errors="replace").strip())):
-        raise Failure("What the release location serves as VERSION is not a version. Nothing was changed.")
-    return found[0] if [*map(int, found[0].split("."))] > [*map(int, VERSION.split("."))] else ""
+def refuse_usage(problem: str) -> NoReturn:
+    if "--json" in sys.argv:
+        put(sys.stdout, json.dumps(as_json(Verdict(Status.ERROR, problem))) + "\n")
+    put(sys.stderr, f"codehamr: {printable(problem)}; see codehamr --help\n")
+    sys.exit(2)
 
 
-def announce_update(places: Places, emit: Emit) -> None:
-    with contextlib.suppress(Failure, OSError):
-        cache = places.users("latest-version")
-        if not cache.exists() or time.time() - cache.stat().st_mtime > 86_400:
-            write_whole(cache, cache.read_bytes() if cache.exists() else b"", 0o600)  # a failed look counts too
-            write_whole(cache, release_file("VERSION")[:100])
-        if version := newer(cache.read_bytes()):
-            emit("notice", text=f"codehamr {version} is out. Get it with: codehamr --update")
-
-
-def update() -> str:
-    import hashlib
-    import platform
-
-    program = resolved(Path(sys.executable if FROZEN else sys.argv[0]))
-    if not FROZEN and "_bootstrap" not in sys.modules and __name__ != "__main__":  # shiv's module marks the zipapp
-        raise Failure("This copy came from pip, git or a similar tool. Update it with that tool.")
-    if not (version := newer(release_file("VERSION"))):
-        return f"codehamr {VERSION} stays: the latest release is not newer."
-    name = "codehamr.py" if __name__ == "__main__" else "codehamr.pyz"
-    name = binary_name(platform.system(), platform.machine()) if FROZEN else name
-    sums, data = release_file("SHA256SUMS").decode(errors="replace"), release_file(name)
-    if not re.search(rf"(?m)^{hashlib.sha256(data).hexdigest()} [ *]{re.escape(name)}\s*$", sums):
-        raise Failure(f"The download of {name} is cut or altered: its SHA-256 sum is wrong. Nothing was changed.")
-    trial = program.with_name(f".{os.getpid()}-{program.name}")
-    aside = program.with_name(f"{program.name}.{os.getpid()}.old")
-    try:
-        write_whole(trial, data)
-        trial.chmod(stat.S_IMODE(program.stat().st_mode))
-        command = [str(trial)] if FROZEN else [sys.executable, str(trial)]
-        said = spawn([*command, "--version"], program.parent).communicate()[0]
-        if said.split() != [b"codehamr", version.encode()]:
-            raise Failure(f"The new {name} does not run here as version {version}. Nothing was changed.")
-        if sys.platform == "win32":  # a running program can be renamed, but not replaced
-            program.replace(aside)
-        trial.replace(program)
-    except OSError as error:
-        raise Failure(f"Cannot update in {program.parent}: {error.strerror}. Nothing was changed.") from None
-    finally:
-        if not program.exists():
-            aside.replace(program)
-        for leftover in (trial, *program.parent.glob(f"{program.name}.*[0-9].old")):
-            with contextlib.suppress(OSError):
-                leftover.unlink()
-    return f"Updated {program} from {VERSION} to {version}."
-
-
-# ━━ 24 Main ━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━━
-# Arguments, signals, the headless front end and the exit status.
-
-EXIT_STATUS = {"verified": 0, "unchanged": 0, "error": 1, "unverified": 3, "cancelled": 130}
-LATE_IMPORTS = "subprocess traceback getpass urllib.request encodings.idna encodings.utf_8_sig"
-
-
-class Headless:
-    """Stdout holds the final reply alone, or one JSON event a line."""
-
-    def __init__(self, as_json: bool) -> None:
-        self.as_json, self.reply, self.delivered = as_json, "", True
-
-    def emit(self, kind: str, **event: Any) -> None:
-        if kind in LIVE_EVENTS:
-            return
-        if kind in ("reply", "rejection"):
-            self.reply = event["text"] if kind == "reply" else ""
-        if self.as_json:
-            self.delivered = put(sys.stdout, hide(json.dumps({"type": kind, **event})) + "\n")
-        elif kind == "verdict" and self.reply:
-            self.delivered = put(sys.stdout, printable(self.reply.strip().replace("\r\n", "\n")) + "\n")
-        if not self.as_json or kind == "notice" or event.get("status") == "error":
-            put_lines(sys.stderr, event_lines(kind, event))
-
-    def ask(self, question: str) -> NoReturn:
-        raise EOFError
-
-
-def parse_arguments() -> argparse.Namespace:
-    def refuse(problem: str) -> NoReturn:
-        if "--json" in sys.argv:
-            put(sys.stdout, json.dumps({"type": "verdict", **verdict("error", problem)}) + "\n")
-        parser.exit(2, f"codehamr: {printable(problem)}; see codehamr --help\n")
-
+def argument_parser() -> argparse.ArgumentParser:
     purpose = 'A terminal coding agent that cannot say "done" without a receipt.'
     parser = argparse.ArgumentParser("codehamr", description=purpose, allow_abbrev=False)
-    parser.error = refuse  # type: ignore[method-assign,assignment]
-    add, either = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
+    parser.error = refuse_usage  # type: ignore[method-assign,assignment]
+    add = parser.add_argument
     add("prompt", nargs="*", metavar="PROMPT", help="the first prompt")
-    add("-p", "--print", action="store_true", help="run one turn and exit; piped input is added to the prompt")
-    add("--json", action="store_true", help="with -p: print one JSON event a line, the verdict last")
+    add("-p", "--print", action="store_true", help="run one turn; piped input joins the prompt")
+    add("--json", action="store_true", help="with -p: one JSON event a line, the verdict last")
     add("--check", default="", metavar="CMD", help='the command that defines "done"')
     add("--model", metavar="NAME", help="a profile or a model, for this run")
-    add("--resume", action="store_true", help="continue this project's most recent session")
+    either = parser.add_mutually_exclusive_group().add_argument
+    either("--resume", action="store_true", help="continue this project's most recent session")
+    either("--session", metavar="ID", help="continue that session")
+    either = parser.add_mutually_exclusive_group().add_argument
     either("--yolo", action="store_true", help="approve everything")
     either("--readonly", action="store_true", help="allow only reading")
     add("--max-steps", type=int, default=300, metavar="N", help="stop a turn after N steps (300)")
     add("--update", action="store_true", help="replace this program with the latest release")
     add("--version", action="version", version=f"codehamr {VERSION}")
-    options = parser.parse_args()
-    options.prompt = " ".join(options.prompt)
-    options.model = options.model or os.environ.get("CODEHAMR_MODEL", "")
-    options.yolo |= os.environ.get("CODEHAMR_YOLO") == "1" and not options.readonly
-    if options.print and sys.stdin and not sys.stdin.isatty():
-        piped = sys.stdin.buffer.read(MAX_PROMPT_BYTES + 1)
-        if len(piped) > MAX_PROMPT_BYTES:
-            raise Failure(f"The piped input is over the limit of {MAX_PROMPT_BYTES // MIB} MiB. Name a file instead.")
-        options.prompt = f"{options.prompt}\n\n{piped.decode('utf-8-sig', 'replace')}".strip("\n")
-    if options.json and not options.print:
-        refuse("--json needs -p")
-    if options.print and not options.prompt.strip():
-        refuse("-p needs a prompt, as an argument or piped in")
-    if options.max_steps < 1:
-        refuse("--max-steps must be at least 1")
-    return options
+    return parser
+
+
+def parse_options() -> Options:
+    given = argument_parser().parse_args()
+    if given.json and not given.print:
+        refuse_usage("--json needs -p")
+    if given.max_steps < 1:
+        refuse_usage("--max-steps must be at least 1")
+    prompt = " ".join(given.prompt)
+    if given.print and sys.stdin and not sys.stdin.isatty():
+        prompt = f"{prompt}\n\n{piped_input()}".strip("\n")
+    if given.print and not prompt.strip():
+        refuse_usage("-p needs a prompt, as an argument or piped in")
+    mode = Mode.YOLO if given.yolo or os.environ.get("CODEHAMR_YOLO") == "1" else Mode.ASK
+    return Options(
+        prompt=prompt,
+        headless=given.print,
+        check=given.check,
+        model=given.model or os.environ.get("CODEHAMR_MODEL", ""),
+        resume="" if given.resume else given.session,
+        mode=Mode.READONLY if given.readonly else mode,
+        max_steps=given.max_steps,
+        update=given.update,
+    )
 
 
 def prepare_process() -> None:
-    while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:  # a closed standard stream must not lend a pipe its number
-        pass
+    gc.set_threshold(100_000)  # a scan makes a tuple for each file, and none of them is garbage
+    while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:
+        pass  # a closed standard stream must not lend a pipe its number
     os.close(spare)
     for stream in (sys.stdin, sys.stdout, sys.stderr):
-        with contextlib.suppress(AttributeError):
-            stream.reconfigure(encoding="utf-8", errors="replace")  # type: ignore[union-attr]
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors="replace")
     if FROZEN:  # children get the user's environment, not the bundle's
-        library_path = os.environ.pop("LD_LIBRARY_PATH_ORIG", None)
-        for name in [name for name in os.environ if name.startswith("_PYI_") or name == "LD_LIBRARY_PATH"]:
+        for name in [
+            name for name in os.environ if name.startswith("_PYI_") or name == "LD_LIBRARY_PATH"
+        ]:
             del os.environ[name]
-        os.environ.update({} if library_path is None else {"LD_LIBRARY_PATH": library_path})
+        if "LD_LIBRARY_PATH_ORIG" in os.environ:
+            os.environ["LD_LIBRARY_PATH"] = os.environ.pop("LD_LIBRARY_PATH_ORIG")
         if sys.platform == "win32":
             import ctypes
 
             ctypes.windll.kernel32.SetDllDirectoryW(None)
 
 
-def handle_signals(interactive: bool, drawing: bool = False) -> None:
+def handle_signals(front: Front | Headless) -> None:
     last = 0.0
 
     def stop(number: int, _: object) -> None:
         nonlocal last
-        if interactive and number != signal.SIGINT:
+        if number != signal.SIGINT and not isinstance(front, Headless):
             raise SystemExit(128 + number)
-        if not FROZEN or drawing or time.monotonic() > last + 0.1:  # a frozen build gets the terminal's own twice
+        may_be_echo = FROZEN and not isinstance(front, Terminal)  # the binary gets one Ctrl+C twice
+        if not may_be_echo or time.monotonic() > last + 0.1:
             last = time.monotonic()
             raise KeyboardInterrupt
 
-    for name in ("SIGINT", "SIGTERM", "SIGHUP"):
-        if hasattr(signal, name) and (name == "SIGINT" or signal.getsignal(getattr(signal, name)) != signal.SIG_IGN):
-            signal.signal(getattr(signal, name), stop)
+    signal.signal(signal.SIGINT, stop)
+    for number in (signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)):
+        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, stop)
 
 
-def start_agent(options: argparse.Namespace, front: Plain | Terminal | Headless) -> Agent:
+def start_agent(options: Options, front: Front | Headless) -> Agent:
+    handle_signals(front)
+    for name in (
+        LATE_IMPORTS if FROZEN else ()
+    ):  # once a binary is replaced, it can import nothing more
+        __import__(name)
     try:
         import yaml  # noqa: F401
     except ImportError:
-        raise Failure(f"codehamr needs PyYAML. Install it with: {sys.executable} -m pip install PyYAML") from None
-    for name in LATE_IMPORTS.split() if FROZEN else ():  # once a binary is replaced, it can import nothing more
-        __import__(name)
+        raise Failure(
+            f"codehamr needs PyYAML. Install it with: {sys.executable} -m pip install PyYAML"
+        ) from None
     return Agent(options, front.emit, front.ask)
 
 
-def converse(options: argparse.Namespace) -> None:
-    front: Plain | Terminal = Plain()
+def announce_update(places: Places, emit: Emit) -> None:
+    cache = places.user_folder / "latest-version"
+    with contextlib.suppress(Failure, OSError, ValueError):
+        if not cache.exists() or time.time() - cache.stat().st_mtime > 86_400:
+            places.save(cache, places.read(cache))  # a look that fails counts too
+            places.save(cache, latest_version())
+        if is_newer(version := places.read(cache).strip()):
+            emit(Notice(f"codehamr {version} is out. Get it with: codehamr --update"))
+
+
+def jobs_notice(agent: Agent) -> list[Notice]:
+    jobs = agent.gate.background_jobs()
+    return [Notice(f"Still running in the background: {some(jobs, 20)}")] if jobs else []
+
+
+def converse(options: Options) -> None:
+    front: Front = Plain()
     if os.isatty(0) and os.isatty(1) and os.environ.get("TERM") != "dumb":
         with contextlib.suppress(ImportError):
             front = Terminal()
-    handle_signals(interactive=True, drawing=isinstance(front, Terminal))
-    with front if isinstance(front, Terminal) else contextlib.nullcontext():
+    handle_signals(front)
+    with front.running() if isinstance(front, Terminal) else contextlib.nullcontext():
         agent = start_agent(options, front)
         if RELEASES_URL and os.environ.get("CODEHAMR_NO_UPDATE_CHECK") != "1":
             background(lambda: announce_update(agent.places, front.emit))
-        with contextlib.suppress(EOFError, KeyboardInterrupt):  # the user quit, or pressed Ctrl+C twice in a row
+        with contextlib.suppress(EOFError, KeyboardInterrupt):  # the user quit
             Conversation(agent, front).run(options.prompt)
-        if agent.session.path and agent.session.steps:
-            front.emit("info", text="Continue this session with: codehamr --resume")
+        for notice in jobs_notice(agent):
+            front.emit(notice)
+        if agent.session.steps and agent.session.can_save:
+            front.emit(Info(f"Continue this session with: codehamr --session {agent.session.id}"))
 
 
 def run(headless: Headless) -> int:
     try:
-        options = parse_arguments()
-        handle_signals(interactive=False)
+        options = parse_options()
         if options.update:
+            handle_signals(headless)
             put(sys.stdout, update() + "\n")
-        elif options.print:
-            return EXIT_STATUS[start_agent(options, headless).turn(options.prompt)["status"]]
-        else:
+            return 0
+        if not options.headless:
             converse(options)
-        return 0
+            return 0
+        agent = start_agent(options, headless)
+        verdict = agent.turn(options.prompt)
+        for notice in jobs_notice(agent):
+            put_lines(sys.stderr, event_lines(notice))  # on stdout, the verdict stays last
+        return EXIT_STATUS.get(verdict.status, 0)
     except KeyboardInterrupt:
-        ending = verdict("cancelled")
+        verdict = Verdict(Status.CANCELLED)
+    except (Failure, OSError) as error:
+        verdict = Verdict(Status.ERROR, cause(error))
     except Exception as error:
-        expected = isinstance(error, (Failure, OSError))
-        ending = verdict("error", cause(error) if expected else f"A bug in codehamr: {error!r}")
-    headless.emit("verdict", **ending)
-    return EXIT_STATUS[ending["status"]]
+        verdict = Verdict(Status.ERROR, f"A bug in codehamr: {error!r}")
+    headless.emit(verdict)
+    return EXIT_STATUS[verdict.status]
 
 
 def main() -> NoReturn:
     prepare_process()
-    status = run(headless := Headless("--json" in sys.argv))
+    headless = Headless("--json" in sys.argv)
+    status = run(headless)
     if not headless.delivered:
         put(sys.stderr, "codehamr: the result could not be written to stdout.\n")
-    os._exit(status if headless.delivered else status or 1)  # all is flushed, and no thread is worth waiting for
+        status = status or 1
+    os._exit(status)  # all is flushed, and no thread is worth waiting for
 
 
 if __name__ == "__main__":

@@ -96,6 +96,21 @@ def outputs(request):
     return [item["output"] for item in request["input"] if item.get("type") == "function_call_output"]
 
 
+def rendered(request):
+    """As `flat`, under a chat template that leaves out all reasoning before the latest user message."""
+    items = request["input"]
+    latest = max(at for at, item in enumerate(items) if item.get("role") == "user")
+    return flat(request | {"input": [it for at, it in enumerate(items) if at > latest or it["type"] != "reasoning"]})
+
+
+def alternates(request):
+    """Whether user and assistant take turns, leaving out calls, the words beside them and their results."""
+    kinds = [item.get("role") or item["type"] for item in request["input"] if item["type"] != "reasoning"]
+    spoken = [kind for kind, after in zip(kinds, [*kinds[1:], ""]) if (kind, after) != ("assistant", "function_call")]
+    roles = [kind for kind in spoken if kind in ("user", "assistant")]
+    return all(role == ("user", "assistant")[at % 2] for at, role in enumerate(roles))
+
+
 def objection(request):
     """What the strictest known server would refuse in this request, or None."""
     items, waiting, used = request["input"], set(), set()
