@@ -959,7 +959,7 @@ FIND_OPTIONS = word_set("""-name -iname -path -ipath -type -maxdepth -mindepth -
     -o -or -a -and -prune -print""")
 SED_PLACE = r"(\+?\d+|\$|/[^/\\[\n]*/)"
 SED_PRINTS = rf"({SED_PLACE}(,{SED_PLACE})?p(; ?|$))+"
-PYTEST = "qvxslk:m:r: tb= maxfail= lf ff no-header co collect-only durations= deselect= ignore="
+PYTEST = "qvxslk:m:r: tb= maxfail= lf ff no-header co collect-only timeout= deselect= ignore="
 DJANGO = "v:k: verbosity= parallel= settings= failfast"
 JEST = "t: run silent verbose runInBand testNamePattern="
 RUNNER_OPTIONS = {
@@ -1147,6 +1147,8 @@ class Viewpoint(NamedTuple):
 
     def runner_in(self, words: list[str]) -> str:
         """The test runner, if the command gives it only tests to run and ways to report them."""
+        if words[0] == "timeout" and len(words) > 2 and words[1].isdecimal():
+            words = words[2:]
         program = words[0].removeprefix(".venv/bin/").replace("python3", "python")
         rest = [word for word in words[1:] if word != "--"]  # what follows goes to another parser
         if program == "go":  # its long options have one dash
@@ -3998,6 +4000,16 @@ def ending_of(status: int | None, summary: Summary | None, filters: list[str]) -
     return Ending.EMPTY if summary and not summary.passed else Ending.PASSED
 
 
+def mistyped_names(command: Command, output: str) -> int:
+    """unittest counts a name that it cannot find as a test with an error."""
+    names = set(".".join(command.words).split("."))
+    rows = [
+        row for row in output.split("\n") if row.startswith(("AttributeError", "ModuleNotFound"))
+    ]
+    missing = [row.rstrip("'").rpartition("'")[2].rpartition(".")[2] for row in rows]
+    return min(sum(name in names for name in missing), output.count("_FailedTest"))
+
+
 def summary_for(command: Command, filters: list[str], line: str, output: str) -> Summary | None:
     """Not one that was echoed, nor the empty last target that a filter left of a whole suite."""
     summary = summary_of(
@@ -4005,7 +4017,9 @@ def summary_for(command: Command, filters: list[str], line: str, output: str) ->
     )
     program, *arguments = command.words
     runs_all = program in ("cargo", "go") and all(word[:1] in "-." for word in arguments[1:])
-    return None if summary and filters and runs_all and not any(summary[:3]) else summary
+    if not summary or (filters and runs_all and not any(summary[:3])):
+        return None
+    return summary._replace(failed=max(summary.failed - mistyped_names(command, output), 0))
 
 
 def key_of(commands: list[Command], project: str) -> str:
