@@ -155,6 +155,10 @@ def folders_down(top: Path, bottom: Path) -> list[Path]:
     return [folder for folder in reversed((bottom, *bottom.parents)) if folder.is_relative_to(top)]
 
 
+def short_name(file: Path, folder: Path) -> str:
+    return file.relative_to(folder).as_posix() if file.is_relative_to(folder) else str(file)
+
+
 def digest_of(data: bytes) -> str:
     """The name that git gives to these bytes."""
     import hashlib
@@ -332,7 +336,9 @@ def stop_command(shell: int, capture: Capture) -> None:
 class Stop(enum.Enum):
     """Why the program ended a command."""
 
-    TIMEOUT = "timed out; raise timeout, or start a server in the background with &"
+    TIMEOUT = (
+        "timed out; raise timeout (seconds, up to 3600), or start a server in the background with &"
+    )
     USER = "interrupted by the user"
 
 
@@ -348,7 +354,7 @@ class Ran(NamedTuple):
     status: int
     pipe_statuses: list[int]  # of the last pipeline that ran; just `status`, if bash did not say
     stopped: Stop | None
-    session: int
+    shell: int  # its pid, which is also that of its process session
 
 
 def follow(process: subprocess.Popen[bytes], capture: Capture, job: Job) -> Stop | None:
@@ -378,6 +384,8 @@ def run_shell(job: Job, folder: Path) -> Ran:
 
     if sys.platform == "win32":
         raise Failure("Commands cannot run on Windows itself. Start codehamr inside WSL2.")
+    if "\0" in job.line:  # bash would drop it, and run something else than was shown
+        raise Failure("A command cannot hold a NUL character.")
     bash = shutil.which("bash")
     descriptor, script = tempfile.mkstemp(prefix="codehamr-")
     report = f'{{ builtin echo "${{PIPESTATUS[@]-}}" >|{shlex.quote(script)}; }} 2>/dev/null'
@@ -508,7 +516,7 @@ class Places:
         return name in self.tracked or ".codehamr" in self.tracked  # a submodule
 
     @functools.cached_property
-    def key(self) -> str:
+    def project_id(self) -> str:
         """Names this project in the user's folder."""
         return digest_of(os.fsencode(self.project))[:16]
 
@@ -516,12 +524,12 @@ class Places:
     def private_folder(self) -> Path:
         """Takes the history, log and sessions. It is .codehamr/, unless git might pick them up."""
         if self.tracked - {".codehamr/config.yaml"}:
-            return self.user_folder / "projects" / self.key
+            return self.user_folder / "projects" / self.project_id
         return self.own_folder
 
     def private_files(self, pattern: str) -> list[Path]:
         """Those that may be read: nothing that is tracked or behind a link."""
-        folders = (self.own_folder, self.user_folder / "projects" / self.key)
+        folders = (self.own_folder, self.user_folder / "projects" / self.project_id)
         found = [path for folder in folders for path in folder.glob(pattern)]
         return [path for path in found if resolved(path) == path and not self.is_tracked(path)]
 
@@ -565,13 +573,21 @@ KEEP_DAYS = 14
 MAX_STORE_BYTES = 2048 * MIB
 
 
+def remove_empty_parents(file: Path) -> None:
+    with contextlib.suppress(OSError):  # at the first that holds something
+        for folder in file.parents:
+            if folder == Path.cwd():
+                break
+            folder.rmdir()
+
+
 class Store:
     """undo/ in the user's folder. If it cannot be written, work goes on and `trouble` says why."""
 
     def __init__(self, places: Places) -> None:
         self.folder = places.user_folder / "undo"
         self.objects = self.folder / "objects"  # contents, named by their digests
-        self.turns = self.folder / "turns" / places.key  # what each turn changed
+        self.turns = self.folder / "turns" / places.project_id  # what each turn changed
         self.trouble = ""
         self.bytes_added = 0
 
@@ -594,6 +610,9 @@ class Store:
         with self.writing_in(path.parent), drafting(path) as draft, create(draft, "xb") as file:
             file.write(data)
             self.bytes_added += len(data)
+
+    def has(self, digest: str) -> bool:
+        return (self.objects / digest).exists()
 
     def content(self, digest: str) -> bytes | None:
         """None if it was never kept, has expired or is damaged."""
@@ -622,17 +641,14 @@ class Store:
         """Replaces a project file, or removes it if `data` is None. It is first copied to `aside`."""
         if resolved(file.parent) != file.parent:
             raise OSError(f"{file.parent} has become a link")
-        if file.is_dir() and not file.is_symlink():
-            file.rmdir()  # which refuses unless it is empty
+        for empty, _, _ in () if file.is_symlink() else os.walk(file, topdown=False):
+            os.rmdir(empty)  # which refuses a folder that holds a file
         if os.path.lexists(file):
             make_private_folder((self.folder / aside).parent)
             shutil.copy(file, self.folder / aside, follow_symlinks=False)
         if data is None:
             file.unlink()
-            with contextlib.suppress(OSError):
-                for folder in itertools.takewhile(Path.cwd().__ne__, file.parents):
-                    folder.rmdir()
-            return
+            return remove_empty_parents(file)
         file.parent.mkdir(parents=True, exist_ok=True)
         if stat.S_ISLNK(mode):
             with drafting(file) as draft:
@@ -745,6 +761,8 @@ def open_url(
             if response.status >= 400 or "Location" not in response.headers:
                 raise refusal_in(response, key)
         url = urljoin(url, response.headers["Location"])
+        if home[0] == "https" and not url.startswith("https:"):
+            raise ServerError(310, "a redirect from https to a plain connection is not followed")
     raise ServerError(310, "too many redirects")
 
 
@@ -824,7 +842,7 @@ def fetch(
 
 
 # ==== 6 Trust ====
-# What came with a repository gets no key, no connection and no say in a request until confirmed.
+# A config that came with a repository gets no key, no host and no request fields until confirmed.
 
 
 class Answer(enum.Enum):
@@ -856,6 +874,9 @@ class Question(NamedTuple):
             word: choice for choice in self.choices for word in (choice.value, choice.value[0])
         }
         return spellings.get(typed.lower())
+
+    def reason_in(self, typed: str) -> str:
+        return typed[2 if typed.lower().startswith("no") else 1 :].lstrip(" ,:.-")
 
     def accepts(self, typed: str) -> bool:
         return not self.choices or self.choice_in(typed) is not None
@@ -933,7 +954,7 @@ EXAMPLES = word_set("example sample template dist pub")
 # Options that only select or report, in getopt's notation: the short ones, then the long ones.
 DIGITS = "0123456789"
 GREP = f"{DIGITS}rnilLEFPwxvcohHsqIae:A:B:C:m: include= exclude= exclude-dir="
-GIT_HISTORY = f"""{DIGITS}pwn:U:S:G: oneline stat name-only name-status cached staged all follow
+GIT_HISTORY = f"""{DIGITS}pwUn:S:G: oneline stat name-only name-status cached staged all follow
     no-color grep= since= author="""
 LOOK_OPTIONS = {
     "ls": "1laAhtrSdFR",
@@ -967,7 +988,7 @@ RUNNER_OPTIONS = {
     "python -m pytest": PYTEST,
     "uv run pytest": PYTEST,
     "python -m unittest": "vqfbk:s:p:",
-    "python manage.py test": DJANGO,
+    "python manage.py test": "v:k: verbosity= parallel= failfast",
     "python runtests.py": DJANGO,
     "python tests/runtests.py": DJANGO,
     "cargo test": "qp: lib doc workspace test= quiet offline no-fail-fast nocapture exact",
@@ -975,20 +996,21 @@ RUNNER_OPTIONS = {
     "node --test": "h test-name-pattern=",
     "npm test": JEST,
     "npx jest": JEST,
-    "npx vitest": JEST,
+    "npx vitest run": JEST,
 }
 
 # A line can be read for certain if it has only these tokens: nothing in it expands or redirects.
 PLAIN_TOKEN = r"""(?x) [ \t]* (?:
       (?P<joint> && | \|\| | [;|\n] )
     | (?<=[ \t]) (?: 2>&1 | 2?>[ ]?/dev/null ) (?=[\s;|]|&&|$)
-    | (?P<word> (?: [\w@%+=:,./^-] | (?<=\w)~ | (?<=--include=)\* | \\[^\w\n] | '[^']*'
+    | (?P<word> (?: [\w@%+=:,./^-] | (?<=\w)~ | (?<=[ ]--include=)\*(?=[\w.]*(?:\s|$)) | \\[^\w\n] | '[^']*'
                   | "(?: [^"\\$`] | \\[^\n$`] | \$(?=") )*" )+ ) )"""
 
 
 def is_secret_name(name: str) -> bool:
     name = name.lower()
-    if not EXAMPLES.isdisjoint(name.split(".")):
+    pieces = name.split(".")
+    if pieces[-1] in EXAMPLES or ("env" in pieces and EXAMPLES.intersection(pieces)):
         return False
     is_key = name.endswith(SECRET_ENDINGS) or name.startswith(
         (".env.", ".env-", ".env_", *SSH_KEYS)
@@ -1029,7 +1051,7 @@ def plain_pipelines(line: str) -> list[list[list[str]]] | None:
         elif token["word"]:
             pipelines[-1][-1] += shlex.split(token["word"])
         at = token.end()
-    return pipelines if at == len(line) and pipelines[-1][-1] else None
+    return pipelines if at == len(line) and pipelines[-1][-1] and "\0" not in line else None
 
 
 class Arguments(NamedTuple):
@@ -1044,9 +1066,12 @@ class Arguments(NamedTuple):
         has_pattern = self.program in ("grep", "sed") and not self.values("-e")
         return self.operands[1:] if has_pattern else self.operands
 
-    def late_values(self, words: list[str]) -> list[str]:
-        """What follows an operand. BSD's programs take all of it for paths."""
-        return words[words.index(self.operands[0], 1) + 1 :] if self.operands else []
+    def maybe_paths(self, words: list[str]) -> list[str]:
+        """Every word but a pattern. Programs differ in which options take a value, and where."""
+        if self.program not in ("grep", "sed"):
+            return words[1:]
+        late = words[words.index(self.operands[0], 1) + 1 :] if self.operands else []
+        return self.paths() + late
 
 
 def listed(words: list[str], table: dict[str, str]) -> Arguments | None:
@@ -1064,6 +1089,17 @@ def listed(words: list[str], table: dict[str, str]) -> Arguments | None:
     return None
 
 
+def runner_words(words: list[str]) -> list[str]:
+    """A test command, spelt as the table spells it."""
+    if words[0] == "timeout" and len(words) > 2 and words[1].isdecimal():
+        words = words[2:]
+    program = words[0].removeprefix(".venv/bin/").replace("python3", "python")
+    rest = [word for word in words[1:] if word != "--"]  # what follows goes to another parser
+    if program == "go":  # its long options have one dash
+        rest = [f"-{word}" if word.startswith("-") else word for word in rest]
+    return [program, *rest]
+
+
 class Viewpoint(NamedTuple):
     """Judges commands that run in `folder`."""
 
@@ -1071,13 +1107,12 @@ class Viewpoint(NamedTuple):
     places: Places
 
     def may_read(self, word: str) -> bool:
-        """Any word may be a path. One that names no file gives nothing away."""
+        """Any word may be a path, and must stay in the project both as written and as resolved."""
         path = self.folder / word
-        if not os.path.lexists(path):
-            return True
-        return not (
-            why_reading_asks(path, self.places) or is_protected(resolved(path), self.places.project)
-        )
+        project = self.places.project
+        if len(word) > 500 or not Path(os.path.normpath(path)).is_relative_to(project):
+            return False
+        return not (why_reading_asks(path, self.places) or is_protected(resolved(path), project))
 
     def may_search(self, paths: list[str], arguments: Arguments) -> bool:
         """Whether grep -r would come to no file that a read asks about."""
@@ -1095,16 +1130,29 @@ class Viewpoint(NamedTuple):
         return True
 
     def shown_by_git(self, words: list[str], arguments: Arguments) -> list[str] | None:
-        """The files, also of the past, whose lines it would print. None if git does not say."""
+        """The files, also of the past, whose lines it would print. None if that is not certain."""
         given = {option for option, _ in arguments.options}
         if words[1] not in ("diff", "show") and not given & {"-p", "-U", "-S", "-G"}:
             return []
+        named = [word for word in arguments.operands if ":" in word and words[1] == "show"]
+        others = (
+            "\n".join(set(arguments.operands).difference(named))
+            .replace("...", "..")
+            .replace("..", "\n")
+            + "\n"
+        )
+        kinds = git(self.folder, "cat-file", "--batch-check", feed=others.encode())() or b""
+        if b" blob " in kinds or b" tree " in kinds or ".." in "".join(named):  # they have no name
+            return None
         rest = [word for word in words[2:] if not word.startswith(("--name-", "--oneline"))]
         listing = git(
             self.folder, words[1], "--name-only", "--no-renames", "--format=", "-z", *rest
         )()
-        named = [word.rpartition(":")[2] for word in arguments.operands if ":" in word]
-        return None if listing is None else names_in(listing) + named
+        return (
+            None
+            if listing is None
+            else names_in(listing) + [word.rpartition(":")[2] for word in named]
+        )
 
     def may_ask_git(self, words: list[str], arguments: Arguments) -> bool:
         """git would obey any folder on the way up that is laid out like a repository."""
@@ -1112,10 +1160,9 @@ class Viewpoint(NamedTuple):
         if not root or any(os.path.lexists(up / "HEAD") for up in folders_down(root, self.folder)):
             return False
         shown = self.shown_by_git(words, arguments)
-        paths = [self.folder / word for word in arguments.operands] + [
-            root / name for name in set(shown or ())
-        ]
-        return shown is not None and not any(why_reading_asks(path, self.places) for path in paths)
+        return shown is not None and not any(
+            why_reading_asks(root / name, self.places) for name in set(shown)
+        )
 
     def may_find(self, words: list[str]) -> bool:
         options = {word for word in words if word.startswith("-")}
@@ -1126,9 +1173,7 @@ class Viewpoint(NamedTuple):
         if words[0] in ("echo", "find"):
             return words[0] == "echo" or self.may_find(words)
         arguments = listed(words, LOOK_OPTIONS)
-        if not arguments or not all(
-            map(self.may_read, arguments.paths() + arguments.late_values(words))
-        ):
+        if not arguments or not all(map(self.may_read, arguments.maybe_paths(words))):
             return False
         if words[0] == "sed":
             return bool(re.fullmatch(SED_PRINTS, "".join(arguments.operands[:1])))
@@ -1147,19 +1192,25 @@ class Viewpoint(NamedTuple):
 
     def runner_in(self, words: list[str]) -> str:
         """The test runner, if the command gives it only tests to run and ways to report them."""
-        if words[0] == "timeout" and len(words) > 2 and words[1].isdecimal():
-            words = words[2:]
-        program = words[0].removeprefix(".venv/bin/").replace("python3", "python")
-        rest = [word for word in words[1:] if word != "--"]  # what follows goes to another parser
-        if program == "go":  # its long options have one dash
-            rest = [f"-{word}" if word.startswith("-") else word for word in rest]
-        arguments = listed([program, *rest], RUNNER_OPTIONS)
+        arguments = listed(runner_words(words), RUNNER_OPTIONS)
         if not arguments:
             return ""
         given = arguments.operands + [value for _, value in arguments.options]
         paths = [word.partition("::")[0].partition("[")[0].removesuffix("...") for word in given]
         has_more_options = any(word.startswith(("@", "-")) for word in given)
-        return "" if has_more_options or not all(map(self.may_read, paths)) else arguments.program
+        is_safe = (
+            not has_more_options and all(map(self.may_read, paths)) and self.has_modules(arguments)
+        )
+        return arguments.program if is_safe else ""
+
+    def has_modules(self, arguments: Arguments) -> bool:
+        """unittest calls whatever a name leads to, so each must begin in the project."""
+        names = {*arguments.operands, *arguments.values("-s")} - {"discover"}
+        tops = [self.folder / os.path.normpath(name).partition(".")[0] for name in names]
+        is_unittest = arguments.program.endswith("unittest")
+        return not is_unittest or all(
+            top.exists() or top.with_suffix(".py").exists() for top in tops
+        )
 
     def grant_for(self, pipeline: list[list[str]]) -> str:
         """For a pipeline's last command. An exact grant includes what feeds it, as in `... | sh`."""
@@ -1167,7 +1218,10 @@ class Viewpoint(NamedTuple):
             return LOOKS
         if len(pipeline) == 1 and (runner := self.runner_in(pipeline[0])):
             return f"any {runner.removeprefix('python -m ')} run"
-        return f"`{' | '.join(map(shlex.join, pipeline))}`"
+        folder = self.folder.relative_to(self.places.project).as_posix()
+        return f"`{' | '.join(map(shlex.join, pipeline))}`" + (
+            "" if folder == "." else f" in {folder}"
+        )
 
     def after_cd(self, words: list[str]) -> Viewpoint | None:
         """Only for a cd that is sure to succeed, stays in the project and follows no link."""
@@ -1199,10 +1253,11 @@ def grants_for_each(pipelines: list[list[list[str]]], places: Places) -> list[st
 
 
 def grants_for(line: str, places: Places) -> list[str]:
-    """What must have been granted for a line to run unasked. With none, it always asks."""
+    """What must have been granted for a line to run unasked. With none, it always asks. To judge
+    git, this runs it with --name-only."""
     pipelines = plain_pipelines(line)
     grants = (grants_for_each(pipelines, places) if pipelines else None) or [f"`{line}`"]
-    is_exact = any(grant.startswith("`") for grant in grants)
+    is_exact = any(grant.startswith("`") for grant in grants)  # such a grant quotes its command
     if is_exact and re.search(r"(?i)(?<![\w*-])\.(git|codehamr)\b(?!-)", line):
         return []
     return list(dict.fromkeys(grants))
@@ -1248,7 +1303,7 @@ class Gate:
         self.show = show
         self.granted: set[str] = set()
         self.nobody_answered = False  # in this turn
-        self.sessions: set[int] = set()  # of the shells that have run
+        self.shells: set[int] = set()  # that have run, by their pids
 
     def asks(self, grants: list[str]) -> bool:
         return self.mode is not Mode.YOLO and not (grants and self.granted.issuperset(grants))
@@ -1264,19 +1319,19 @@ class Gate:
         question = Question(
             f"{wish}?", choices, f"allow {offer.replace(f'`{line}`', 'this command')}"
         )
-        typed = self.put(question)
+        typed = self.ask_or_deny(question)
         answer = question.choice_in(typed)
         if answer is Answer.EVERYTHING:
             self.mode = Mode.YOLO
         elif answer is Answer.ALWAYS:
             self.granted.update(grants)
         elif answer is not Answer.YES:
-            reason = typed[1:].removeprefix("o").removeprefix("O").lstrip(" ,:.-")
+            reason = question.reason_in(typed)
             raise Denied(
                 f"The user said no. {reason or 'Do not try it again; find another way or stop.'}"
             )
 
-    def put(self, question: Question) -> str:
+    def ask_or_deny(self, question: Question) -> str:
         try:
             return self.ask(question)
         except EOFError:
@@ -1305,7 +1360,7 @@ class Gate:
         inside = file.is_relative_to(project) and not file.is_relative_to(self.places.user_folder)
         grants = [EDITS] if inside and not is_protected(file, project) else []
         self.show(Diff(rows, self.asks(grants)))
-        self.require(f"Write {file.relative_to(project).as_posix() if inside else file}", grants)
+        self.require(f"Write {short_name(file, project)}", grants)
         with watch:
             file.parent.mkdir(parents=True, exist_ok=True)
             write_whole(file, data)
@@ -1320,14 +1375,14 @@ class Gate:
             self.require("Run this", grants, job.line)
         prepare()
         ran = run_shell(job, self.places.project)
-        self.sessions.add(ran.session)
+        self.shells.add(ran.shell)
         return ran
 
     def background_jobs(self) -> list[str]:
         """What commands left running. A session with a leader has reused the number of ours."""
-        members = members_of(self.sessions) if self.sessions else {}
-        if reused := self.sessions & members.keys():
-            members = members_of(self.sessions - reused)
+        members = members_of(self.shells) if self.shells else {}
+        if reused := self.shells & members.keys():
+            members = members_of(self.shells - reused)
         return [f"{name} (pid {pid})" for pid, name in members.items()]
 
 
@@ -1413,7 +1468,8 @@ def replace_program(program: Path, data: bytes, version: str) -> None:
     finally:
         if not program.exists():
             aside.replace(program)
-        for leftover in (trial, *program.parent.glob(f"{program.name}.*[0-9].old")):
+        old = program.parent.glob(f"{program.name}.[0-9]*.old") if sys.platform == "win32" else ()
+        for leftover in (trial, *old):
             with contextlib.suppress(OSError):
                 leftover.unlink()
 
@@ -1561,6 +1617,7 @@ If you changed nothing or only docs, just answer. Follow notes marked [codehamr]
 
 NOTE = "[codehamr] "  # marks what the program, not the user, says to the model
 PINNED = "No receipt is needed here. When you finish, the program runs this check, which must pass:"
+MOVED = "The project has moved."
 UNPINNED = "No check is pinned any more, so a change needs a receipt."
 SMALLER = (
     "Send it again in smaller pieces: write a short file first, then extend it with edit_file."
@@ -2198,7 +2255,7 @@ class Server:
         self.is_ollama |= "models" in pick(dict, running)
         if not self.is_ollama:
             return 0
-        if self.temperature is None:
+        if self.temperature in (None, OLLAMA_TEMPERATURE):  # the model may have been pulled since
             parameters = pick(
                 str, self.page("/api/show", {"model": self.profile.model}), "parameters"
             )
@@ -2421,15 +2478,15 @@ CALL_START = r"(?m)(?<!`)<(?:tool_call>|function=)|^[ \t]*(?:\[\s*)?\{(?=\s*\"(?
 XML_CALL = r"(?s)<function=(\w+)>(.*?)</function>(?=(?:\s|</?tool_call>)*(?:\Z|<function=))"
 TOOL_NAME = "(?:bash|read_file|write_file|edit_file)"
 MARKUP = rf"""(?x)
-      (?: <[\s|｜]*[\w:]* (?:tool|function|call|invoke) | \[TOOL_ | to=functions\. )
-      [^`]{{0,80}}? (?<![a-z_/]) {TOOL_NAME}\b
-    | <{TOOL_NAME}[\s>]
-    | \b{TOOL_NAME} \(\s* (?:command|cmd|path|file_path) \s*=
-    | ["'](?:name|tool|tool_name|function|action)["']: \s* ["']{TOOL_NAME}["'] \s*,"""
-ANNOUNCEMENT = (
-    r"(?i)\b(let me|let['’]s|I['’]ll|I will|I(['’]m| am) (now )?going to|I (now )?need to)\b"
-)
-OFFERS = word_set("know if once when whenever unless until you your")
+      (?: <[|｜]?[\w:]* (?:tool|function|call|invoke)(?!tip) | \[TOOL_ )   # <tool_call>, [TOOL_CALLS]
+      (?:(?![a-z]+\ [a-z]+\ )[^`]){{0,80}}? (?<![a-z_/]) {TOOL_NAME}\b   # and the name soon after
+    | <{TOOL_NAME}[\s>]                                                   # a made-up tag
+    | (?<![\w.]) {TOOL_NAME} (?: \(\s*(?:["']|\w+\s*=) | \[ARGS\] | \{{ )  # bash("ls"), bash{{...}}
+    | (?: \bto= | Action:\  ) (?:functions\.)? {TOOL_NAME}\b              # harmony, ReAct
+    | ["'](?:name|tool|function)["']: \s* ["'](?:functions\.)? {TOOL_NAME}["'] \s* [,}}]"""
+ANNOUNCEMENT = r"""(?ix) \b(let\ me | let's | I'll | I\ will | I('m|\ am)(\ now)?\ going\ to | I(\ now)?\ need\ to)
+    \b(?!\ (not|never|leave|stop|wait|know)\b)"""
+OFFERS = ("if you", "once you", "when you", "unless you", "until you", "you'd like", "you to")
 
 
 class ToolCall(NamedTuple):
@@ -2582,8 +2639,14 @@ def without_repetition(text: str) -> str:
 
 def announces_an_action(text: str) -> bool:
     """Whether the last sentence says what the model will do next. An offer is an answer."""
-    last = re.split(r"(?<=[.!?])\s+|\n", text[-1000:].rstrip())[-1]
-    is_offer = last.endswith("?") or not OFFERS.isdisjoint(re.findall(r"\w+", last.lower()))
+    text = text.rstrip().replace("’", "'")
+    words, _, fenced = text.removesuffix("```").rpartition("```")
+    if fenced.startswith(("bash", "sh")):  # a command that it shows in place of running it
+        text = words.rstrip()
+    last = re.split(r"(?<=[.!?])\s+|\n", text[-1000:])[-1].lower()
+    is_offer = (
+        last.endswith("?") or last.startswith("if ") or any(words in last for words in OFFERS)
+    )
     return bool(re.search(ANNOUNCEMENT, last)) and not is_offer
 
 
@@ -2651,6 +2714,7 @@ CUT_OFF = Slip(
     f"Your reply was cut off. Go on, briefly. If it was a call: {SMALLER}",
     "Raise max_tokens.",
 )
+CUT_CALL = CUT_OFF._replace(note=f"Your call was cut off, so nothing ran. {SMALLER}")
 EMPTY = Slip(
     "sending empty replies",
     "Your reply was empty. Call one of the four tools, or give your final answer.",
@@ -2673,7 +2737,7 @@ def slip_in(said: Said) -> Slip | None:
         return EMPTY
     marks = [found.start() for found in itertools.islice(re.finditer(MARKUP, said.words), 50)]
     if not all(is_quoted(said.words, at) for at in marks):
-        return CUT_OFF if said.cut else PRINTED_CALL
+        return CUT_CALL if said.cut else PRINTED_CALL
     if said.cut:
         return CUT_OFF
     if marks:
@@ -2768,8 +2832,8 @@ def current_text(path: Path) -> str | None:
     return path.read_bytes().decode(errors="surrogateescape")
 
 
-def with_endings_of(model: str, text: str) -> str:
-    is_crlf = model.count("\r\n") * 2 > model.count("\n")
+def with_endings_of(original: str, text: str) -> str:
+    is_crlf = original.count("\r\n") * 2 > original.count("\n")
     return text.replace("\r\n", "\n").replace("\n", "\r\n") if is_crlf else text
 
 
@@ -3053,6 +3117,7 @@ def added_and_removed(rows: list[str]) -> tuple[int, int]:
 CACHES = word_set(""".git .codehamr .cache .venv venv .tox .nox __pycache__ .pytest_cache target
     .mypy_cache .ruff_cache .hypothesis node_modules .next .gradle .DS_Store .coverage""")
 CACHE_ENDINGS = (".pyc", ".egg-info", ".swp", ".log", ".codehamr-tmp")
+GIT_LISTINGS = ("ls-files -svz", "diff-files --name-only -z --ignore-submodules")
 MAX_KEPT_FILE_BYTES = 64 * MIB
 MAX_KEPT_BYTES = 256 * MIB  # in one scan
 MAX_KEPT_FILES = 10_000  # in one scan
@@ -3072,6 +3137,12 @@ class Version(NamedTuple):
     digest: str  # for a file that was not read, its stamp
     mode: int
 
+    def was_read(self) -> bool:
+        return self.digest.isalnum()
+
+
+UNREAD = Version("", 0)  # past the limits, and not as git has it
+
 
 class Change(NamedTuple):
     name: str  # relative to the watcher's root
@@ -3083,7 +3154,9 @@ def alike(one: Version | None, other: Version | None) -> bool:
     """The same content, kind and permission to execute, which is all that git would see."""
     if not one or not other:
         return one == other
-    return one.digest == other.digest and not (one.mode ^ other.mode) & 0o170100
+    return one.digest == other.digest and not (one.mode ^ other.mode) & (
+        stat.S_IFLNK | stat.S_IXUSR
+    )
 
 
 def walk(folder: Path) -> Iterator[str]:
@@ -3170,7 +3243,11 @@ def blobs(root: Path, digests: list[str]) -> Iterator[bytes | None]:
 
 
 class Watcher:
-    """Each scan returns what changed since the one before, and has kept both sides of it."""
+    """Each scan returns what changed since the one before, and has kept both sides of it.
+
+    Every file has a stamp. It also has an entry in `versions`, unless it is untouched since the
+    first scan and either as git has it, so that `recall` can fetch it later, or past the limits.
+    """
 
     def __init__(self, places: Places, store: Store, emit: Emit) -> None:
         self.places = places
@@ -3214,6 +3291,7 @@ class Watcher:
         return self.root != home_folder() and os.path.exists(self.root / ".git")
 
     def listing(self) -> Iterator[str]:
+        self.tracked = []
         if self.has_git():
             untracked = untracked_in(self.root)  # this is slow, so it runs meanwhile
             tracked = git(self.root, "ls-files", "-z")()
@@ -3249,35 +3327,28 @@ class Watcher:
         return changes
 
     def first_scan(self) -> list[Change]:
-        has_git = self.has_git()
-        index = git(self.root, "ls-files", "-svz") if has_git else lambda: None
-        dirty = (
-            git(self.root, "diff-files", "--name-only", "-z", "--ignore-submodules")
-            if has_git
-            else index
-        )
+        """Reads and keeps the files that git could not restore."""
         changes = self.scan_files(list(self.stamps))  # those that the file tools have met
+        listings = [git(self.root, *words.split()) for words in GIT_LISTINGS if self.has_git()]
         stamps = self.current_stamps()
-        self.index = index() or b""
-        differing = dirty()
+        index, differing = [wait() for wait in listings] or [None, None]
+        self.index = index or b""
         unsure = stamps.keys() - self.stamps.keys()
-        is_small = (
-            len(stamps) <= SMALL_PROJECT_FILES
-            and sum(s[SIZE] for s in stamps.values()) <= SMALL_PROJECT_BYTES
-        )
+        is_small = len(stamps) <= SMALL_PROJECT_FILES
+        is_small = is_small and sum(stamp[SIZE] for stamp in stamps.values()) <= SMALL_PROJECT_BYTES
         if differing is not None and not is_small:
-            flagged = re.findall(
+            skipped = re.findall(
                 rb"\0[^H][^\t]*\t([^\0]*)", b"\0" + self.index
-            )  # git does not look at them
-            doubted = {*names_in(differing), *map(os.fsdecode, flagged)}
+            )  # as assume-unchanged
+            doubted = {*names_in(differing), *map(os.fsdecode, skipped)}
             unsure = unsure.difference(self.tracked) | (unsure & doubted)
         self.stamps = stamps
-        in_git = self.indexed if is_small else {}
-        self.versions |= dict.fromkeys(unsure.intersection(self.tracked), Version("", 0))
-        self.versions |= self.read(unsure, stamps, in_git)
+        self.versions |= dict.fromkeys(unsure.intersection(self.tracked), UNREAD)
+        self.versions |= self.read(unsure, stamps, self.indexed if is_small else {})
         return changes
 
     def rescan(self) -> list[Change]:
+        tracked = self.tracked
         stamps = self.current_stamps()
         suspects = set(self.young)
         if stamps != self.stamps:
@@ -3285,7 +3356,7 @@ class Watcher:
                 name for name, stamp in stamps.items() if self.stamps.get(name) != stamp
             )
             suspects.update(self.stamps.keys() - stamps.keys())
-        if any(name.endswith(".gitignore") for name in suspects):
+        if tracked != self.tracked or any(name.endswith(".gitignore") for name in suspects):
             self.adopt_unveiled(suspects, stamps)
         return self.compare(suspects, stamps)
 
@@ -3328,7 +3399,7 @@ class Watcher:
             self.stamps.pop(name, None)
             if name in stamps:
                 self.stamps[name] = stamps[name]
-                self.versions[name] = versions.get(name, Version("", 0))
+                self.versions[name] = versions.get(name, UNREAD)
         changes = (Change(name, before[name], self.version(name)) for name in sorted(names))
         return [change for change in changes if change.before != change.after]
 
@@ -3336,12 +3407,8 @@ class Watcher:
         """As of the last scan."""
         if name not in self.stamps:
             return None
-        known = self.versions.get(name)
-        return (
-            known
-            if known and known.digest
-            else Version(f"stamp {hash(self.stamps[name])}", self.stamps[name][MODE])
-        )
+        by_stamp = Version(f"stamp {hash(self.stamps[name])}", self.stamps[name][MODE])
+        return by_stamp if self.versions.get(name, UNREAD) == UNREAD else self.versions[name]
 
     def read(
         self, names: Iterable[str], stamps: dict[str, Stamp], in_git: dict[str, str]
@@ -3409,6 +3476,7 @@ class Journal:
         self.name = name
         self.store = store
         self.changes: dict[str, Change] = {}
+        self.displaced: dict[str, Version] = {}  # from before the turn, where the user saved since
         self.branch: str | None = None
         self.has_begun = False
         self.running = False  # a command has started, and what it did is not yet written down
@@ -3423,6 +3491,9 @@ class Journal:
         self.running = record.get("running", self.running)
         self.settled = record.get("settled", self.settled)
         for name, before, after in record.get("changes", ()):
+            earlier = self.changes.get(name)
+            if earlier and earlier.before and list(earlier.before) != list(before or ()):
+                self.displaced.setdefault(name, earlier.before)
             self.changes[name] = Change(
                 name, before and Version(*before), after and Version(*after)
             )
@@ -3555,7 +3626,7 @@ class History:
         self.recover()
         if not self.journals:
             raise Failure(
-                f"No turn of this session has changed files in the last {KEEP_DAYS} days."
+                f"No change by this session is left to show or undo. Changes are kept for {KEEP_DAYS} days."
             )
         return self.journals[-1]
 
@@ -3568,46 +3639,55 @@ class History:
             )
         folder = f"undone/{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
         undone = Undone([], [], self.store.folder / folder)
-        now = self.versions_now(list(journal.changes))
-        may_retry = False
-        # What the turn created goes first, because it may stand where something else must come back.
-        for change in sorted(
-            journal.changes.values(), key=lambda change: change.before is not None
-        ):
+        earlier = dict(journal.displaced)
+        for change, obstacle in self.take_back(list(journal.changes.values()), folder):
             [shown] = self.watcher.shown([change.name])
-            try:
-                obstacle = self.take_back(change, now.get(change.name), folder)
-            except OSError as error:
-                obstacle = cause(error)
-                may_retry |= error.errno in (errno.ENOSPC, errno.EDQUOT)
-            if obstacle:
-                undone.left.append(f"{shown} ({obstacle})")
-            else:
+            if not obstacle:
                 undone.restored.append(shown)
-        if not may_retry:
-            journal.changes.clear()
-            self.tidy(journal)
+                continue
+            undone.left.append(f"{shown} ({obstacle})")
+            if change.before:
+                earlier.setdefault(change.name, change.before)
+        for name, version in earlier.items():  # if this fails, the journal stays for another try
+            if (data := self.store.content(version.digest)) is not None:
+                self.store.set_aside(f"{folder}/earlier/{name}", data)
+        journal.changes.clear()
+        self.tidy(journal)
         return undone
 
-    def take_back(self, change: Change, now: Version | None, folder: str) -> str:
-        """Returns why it could not, if so."""
-        if now == change.before:
-            return ""
-        data = self.store.content(change.before.digest) if change.before else None
-        if change.before and data is None:
-            return "its earlier content could not be kept"
-        if not alike(now, change.after):
-            if data is not None:
-                self.store.set_aside(f"{folder}/earlier/{change.name}", data)
-            return (
-                "a command was cut short, so who changed it is unknown"
-                if change.after == UNKNOWN
-                else "changed since"
-            )
-        mode = change.before.mode if change.before else 0
-        self.store.put_back(
-            self.watcher.root / change.name, data, mode, f"{folder}/replaced/{change.name}"
+    def take_back(self, changes: list[Change], folder: str) -> Iterator[tuple[Change, str]]:
+        """Yields each change with the obstacle, if there was one. What the turn created goes first,
+        because it may stand where something else must come back."""
+        now = self.versions_now([change.name for change in changes])
+        has_loss = any(
+            old and not new and not self.store.has(old.digest) for _, old, new in changes
         )
+        for change in sorted(changes, key=lambda change: change.before is not None):
+            try:
+                obstacle = self.restore(change, now.get(change.name), has_loss, folder)
+            except OSError as error:
+                if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                    raise Failure(
+                        f"Undo stopped, and nothing is lost: {cause(error)}. Make room and try again."
+                    ) from None
+                obstacle = cause(error)
+            yield change, obstacle
+
+    def restore(self, change: Change, now: Version | None, has_loss: bool, folder: str) -> str:
+        name, before, after = change
+        if now == before:
+            return ""
+        data = self.store.content(before.digest) if before else None
+        if before and data is None:
+            return "its earlier content could not be kept"
+        if after == UNKNOWN:
+            return "a command was cut short, so who changed it is unknown"
+        if not alike(now, after):
+            return "changed since"
+        if now and (not now.was_read() or (has_loss and not before)):
+            return "it may be the only copy of a file that could not be kept"
+        mode = before.mode if before else 0
+        self.store.put_back(self.watcher.root / name, data, mode, f"{folder}/replaced/{name}")
         return ""
 
 
@@ -3616,7 +3696,7 @@ class History:
 
 LOOKING = word_set("""echo printf cat ls tree head tail less grep egrep rg wc pwd cd true false :
     test [ [[ stat file du which type date export unset set read sleep wait kill pkill ps pgrep seq
-    yes cut tr nl od diff cmp jq basename dirname realpath command for exit fi done esac }""")
+    yes cut tr nl od diff cmp jq basename dirname realpath for exit fi done esac }""")
 WRITING = word_set("""cp mv rm rmdir mkdir mktemp touch ln chmod chown tee dd truncate patch rsync
     tar wget unzip uniq source . eval trap apt apt-get brew gh pip pip3 conda venv black isort
     gofmt prettier""")
@@ -3629,39 +3709,21 @@ WRITES_IF = {
 }
 PACKAGERS = word_set("npm pnpm yarn bun uv poetry cargo go gem bundle make ruff")
 HOUSEKEEPING = word_set("i ci install add remove update sync init new get mod pip clean fmt format")
-ONLY_ASKS = word_set("--version -V --help --collect-only --co --no-run --list")
+ONLY_ASKS = word_set("--version -V --help -h --fixtures --collect-only --co --no-run --list")
 KEYWORDS = word_set("if then elif else while until do { !")
-WRAPPERS = word_set("env time timeout nice nohup sudo exec xargs npx")
+WRAPPERS = word_set("env time timeout nice nohup sudo exec command xargs npx")
 SHELLS = word_set("sh bash zsh")
-INTERPRETERS = word_set("python node deno bun ruby perl")
+INTERPRETERS = word_set("python node deno bun tsx ruby perl php")
 SCRIPT_OPTIONS = word_set("-c -e -p --eval -pe -pi -lc -")
-TEST_WORDS = (
-    "test",
-    "spec",
-    "check",
-    "pytest",
-    "unittest",
-    "runtest",
-    "vitest",
-    "jest",
-    "mocha",
-    "tox",
-)
-ONLY_BUILDS = (
-    "py_compile",
-    "compileall",
-    "tsc",
-    "mypy",
-    "ruff",
-    "flake8",
-    "eslint",
-    "gcc",
-    "cargo check",
-    "node --check",
-)
+TEST_WORDS = word_set("""test tests spec specs check checks pytest unittest runtests doctest vitest
+    jest mocha tox nox rspec phpunit ctest prove""")
+ONLY_BUILDS = word_set("""py_compile compileall tsc mypy ruff flake8 pylint pyright eslint shellcheck
+    gcc build clippy vet test-compile -DskipTests --check""")
 
 HERE_DOCUMENT = r"""(?sm)(?<!<)<<-? *\\?['"]?(\w+)['"]?([^\n]*)\n(.*?)(?:^\s*\1 *$|\Z)"""
 QUOTED = r"""(?s:'[^']*'|"(?:[^"\\]|\\.)*")"""
+# Strings, comments and imports. `require('assert').equal` is a use.
+NO_ASSERTION = rf"""(?!['"](node:)?assert['"]\)\.)(?<!assert){QUOTED}|#.*|console\.assert|import assert|assert ?="""
 SUBSTITUTION = r"[$<>]\((?:[^()]|\([^()]*\))*\)|`[^`]*`"
 TOKEN = rf"""(?xs) (?<![^\s;]) \#[^\n]* | \d?[<>]&[\d-]
     | (?P<redirect> [\d&]?[<>]{{1,3}}\|? (?!\() [ \t]* )?
@@ -3692,6 +3754,8 @@ def without_launchers(words: list[str]) -> list[str]:
     while words:
         if words[0] in KEYWORDS or (words[0].partition("=")[0].isidentifier() and "=" in words[0]):
             words = words[1:]
+        elif words[:2] == ["command", "-v"]:
+            return ["which", *words[2:]]
         elif words[0] in WRAPPERS:
             words = list(itertools.dropwhile(lambda word: word[:1] in "-{0123456789", words[1:]))
         elif words[:2] in (["uv", "run"], ["poetry", "run"]):
@@ -3704,9 +3768,9 @@ def without_launchers(words: list[str]) -> list[str]:
 
 
 def names_a_test(words: list[str]) -> bool:
-    pieces = re.findall(r"[a-z]+|[A-Z][a-z]*", " ".join(words))
-    is_named = any(piece.lower().startswith(TEST_WORDS) for piece in pieces)
-    return is_named and not " ".join(words).startswith(ONLY_BUILDS)
+    pieces = {piece.lower() for piece in re.findall(r"[a-z]+|[A-Z][a-z]*", " ".join(words))}
+    only_builds = ONLY_BUILDS.intersection(words[:2]) or words[:2] == ["cargo", "check"]
+    return bool(pieces & TEST_WORDS) and (not only_builds or "test" in words[1:])
 
 
 def kind_of_program(words: list[str]) -> Kind:
@@ -3732,25 +3796,26 @@ def kind_of_line(line: str) -> Kind:
     return Kind.CHECK if is_chain and Kind.OPAQUE not in kinds else Kind.OPAQUE
 
 
+def inline_script(arguments: list[str], document: str) -> str | None:
+    """What a shell or interpreter is given in place of a file."""
+    for option, value in zip(arguments, [*arguments[1:], ""]):
+        if option in SCRIPT_OPTIONS:
+            return value or document
+        if "." in option and option != "manage.py":  # the options that follow are that file's own
+            return None
+    return document if document or not arguments else None
+
+
 def kind_of_check(words: list[str], document: str) -> Kind:
-    """A shell or interpreter that is given a script in place of a file is judged by that script."""
-    for at, word in enumerate(words):
-        if family_of(word) not in SHELLS | INTERPRETERS:
-            continue
-        before_file = itertools.takewhile(lambda other: "." not in other, words[at + 1 :])
-        option = next(filter(SCRIPT_OPTIONS.__contains__, before_file), None)
-        if not option and len(words) > 1:
-            break
-        script = "".join(words[words.index(option, at) + 1 :][:1] if option else []) or document
-        if family_of(word) in SHELLS:
-            return kind_of_line(script)
-        code = re.sub(rf"{QUOTED}|#.*|console\.assert", "", script)
-        return (
-            Kind.SCRIPT
-            if "assert" in code or "assert')." in script.replace('"', "'")
-            else Kind.WRITE
-        )
-    return Kind.CHECK
+    at = next(
+        (at for at, word in enumerate(words) if family_of(word) in SHELLS | INTERPRETERS), None
+    )
+    script = None if at is None else inline_script(words[at + 1 :], document)
+    if at is None or script is None:
+        return Kind.CHECK
+    if family_of(words[at]) in SHELLS:
+        return kind_of_line(script)
+    return Kind.SCRIPT if "assert" in re.sub(NO_ASSERTION, "", script) else Kind.WRITE
 
 
 def kind_of(written: list[str], words: list[str], document: str) -> Kind:
@@ -3818,7 +3883,9 @@ NO_TESTS = (
 )
 COUNT_WORDS = {
     "passed": word_set("passed passing pass"),
-    "failed": word_set("failed failing fail failures cancelled successes"),
+    "failed": word_set(
+        "failed failing fail failures cancelled successes"
+    ),  # "unexpected successes"
     "errors": word_set("error errors"),
     "skipped": word_set("skipped pending ignored xfailed"),
     "total": word_set("run"),
@@ -3893,7 +3960,8 @@ def summary_of(output: str) -> Summary | None:
     lines = [line.strip() for line in output.split("\n") if len(line) < 300]
     found = list(stated_counts(lines)) or tallied(lines, GO_TESTS)
     if "=== RUN" not in output and "warning: no tests to run" not in output:
-        found += tallied(lines, GO_PACKAGES)
+        packages = tallied(lines, GO_PACKAGES)
+        found += [entry for entry in packages if not (found and entry[0]["errors"])]
     found = found or tallied(lines, TAP_TESTS)
     if not found:
         return None
@@ -3925,7 +3993,7 @@ class Ending(enum.Enum):
 
 
 class Check(NamedTuple):
-    """A line's last test run, or else its last check."""
+    """Of a line's checks the last that failed, or else the last test run, or else the last."""
 
     command: Command
     keys: frozenset[str]  # the line's tests, in a form that stays the same when they are repeated
@@ -3942,11 +4010,11 @@ def pipelines_in(commands: list[Command]) -> list[range]:
     return [range(start, end) for start, end in zip(starts, [*starts[1:], len(commands)])]
 
 
-def echoed_status(later: list[Command], output: str) -> int | None:
+def echoed_status(later: list[Command], variable: str, output: str) -> int | None:
     """Reads the number that `check; echo $?` printed."""
     if not later or later[0].joint not in (";", "\n") or later[0].words[0] != "echo":
         return None
-    lead, found, rest = " ".join(later[0].words[1:]).partition("$?")
+    lead, found, rest = " ".join(later[0].words[1:]).partition(variable)
     lines = output.rstrip().split("\n")[-1 if len(later) == 1 else 0 :]
     numbers = [
         line.removeprefix(lead).removesuffix(rest) for line in lines if line.startswith(lead)
@@ -3979,15 +4047,17 @@ def status_of(commands: list[Command], at: int, ran: Ran) -> int | None:
     pipelines = pipelines_in(commands)
     pipeline = next(pipeline for pipeline in pipelines if at in pipeline)
     later = commands[pipeline.stop :]
+    if ran.stopped:
+        return ran.status or 1
     if commands[at].kind is Kind.OPAQUE or may_be_bypassed(commands, pipeline.start):
         return None
     if not later:
         return reported_status(pipelines, at, ran)
     if at != pipeline[-1]:
-        return None
+        return echoed_status(later, f"${{PIPESTATUS[{pipeline.index(at)}]}}", ran.output)
     if all(command.joint in ("&&", "|") for command in later):  # a chain that stops at a failure
         return None if ran.status else 0
-    return echoed_status(later, ran.output)
+    return echoed_status(later, "$?", ran.output)
 
 
 def ending_of(status: int | None, summary: Summary | None, filters: list[str]) -> Ending:
@@ -4010,19 +4080,35 @@ def mistyped_names(command: Command, output: str) -> int:
     return min(sum(name in names for name in missing), output.count("_FailedTest"))
 
 
-def summary_for(command: Command, filters: list[str], line: str, output: str) -> Summary | None:
-    """Not one that was echoed, nor the empty last target that a filter left of a whole suite."""
+def hides_lines(filter_command: Command, output: str) -> bool:
+    program, *arguments = filter_command.words
+    limits = [int(word.lstrip("-n")) for word in arguments if word.lstrip("-n").isdecimal()]
+    if program in ("head", "tail"):
+        return output.count("\n") >= min(limits, default=10)
+    return program not in ("tee", "cat")
+
+
+def summary_for(pipeline: list[Command], line: str, output: str) -> Summary | None:
+    """Not one that was echoed. Nor one with no pass, if a filter may have hidden the passes: node
+    counts them on a line of their own, and cargo and go for each target."""
+    command, *filters = pipeline
     summary = summary_of(
         "\n".join(row for row in output.split("\n") if len(row) < 8 or row not in line)
     )
-    program, *arguments = command.words
-    runs_all = program in ("cargo", "go") and all(word[:1] in "-." for word in arguments[1:])
-    if not summary or (filters and runs_all and not any(summary[:3])):
+    if not summary:
         return None
+    if not (summary.passed or summary.failed) and any(
+        hides_lines(each, output) for each in filters
+    ):
+        program, *arguments = command.words
+        runs_all = program in ("cargo", "go") and all(word[:1] in "-." for word in arguments[1:])
+        lacks_count = summary.line[0] in "#ℹ" and " pass 0" not in output
+        if lacks_count or (runs_all and "... ignored" not in output):
+            return None
     return summary._replace(failed=max(summary.failed - mistyped_names(command, output), 0))
 
 
-def key_of(commands: list[Command], project: str) -> str:
+def identity_of(commands: list[Command], project: str) -> str:
     """For the last of the commands."""
     steps = [command.words[-1] for command in commands if command.words[0] == "cd"]
     program, *arguments = commands[-1].words
@@ -4056,27 +4142,37 @@ def may_write(commands: list[Command], project: str) -> bool:
     )
 
 
+def writes_after(commands: list[Command], at: int) -> bool:
+    """A writing command in a check's own pipeline, such as tee, only saves its output."""
+    later = itertools.dropwhile(lambda command: command.joint == "|", commands[at + 1 :])
+    return any(command.kind is Kind.WRITE for command in later)
+
+
+def main_check(commands: list[Command], checks: list[int], tests: list[int], ran: Ran) -> int:
+    failed = [at for at in checks[-10:] if not ran.stopped and status_of(commands, at, ran)]
+    return (failed or tests or checks)[-1]
+
+
 def check_in(line: str, ran: Ran, project: str) -> Check | None:
     commands = commands_in(line)
     checks, tests = checks_and_tests(commands, project)
     if not checks:
         return None
-    failed = [at for at in checks[-10:] if status_of(commands, at, ran)]
-    main = (failed or tests or checks)[-1]
+    main = main_check(commands, checks, tests, ran)
     pipeline = next(pipeline for pipeline in pipelines_in(commands) if main in pipeline)
-    filters = [command.words[0] for command in commands[main + 1 : pipeline.stop]]
-    summary = summary_for(commands[main], filters, line, ran.output)
+    programs = [command.words[0] for command in commands]
+    may_be_old = not tests and "cat" in programs  # a log that it shows
+    summary = None if may_be_old else summary_for(commands[main : pipeline.stop], line, ran.output)
+    ending = ending_of(status_of(commands, main, ran), summary, programs[main + 1 : pipeline.stop])
     return Check(
         command=commands[main],
-        keys=frozenset(key_of(commands[: at + 1], project) for at in tests or [main]),
-        ending=Ending.FAILED
-        if ran.stopped
-        else ending_of(status_of(commands, main, ran), summary, filters),
+        keys=frozenset(identity_of(commands[: at + 1], project) for at in tests or [main]),
+        ending=ending,
         summary=summary,
         is_test=bool(tests or summary),
         is_missing=not summary and is_missing(commands[main], ran.output),
         writes_before=may_write(commands[: pipeline.start], project),
-        writes_after=Kind.WRITE in map(operator.attrgetter("kind"), commands[pipeline.stop :]),
+        writes_after=writes_after(commands, (tests or [main])[0]),
     )
 
 
@@ -4100,6 +4196,8 @@ def with_status_line(ran: Ran, check: Check | None) -> str:
 MAX_REJECTIONS = 3
 PROSE = (".md", ".rst", ".adoc")
 PROSE_NAMES = word_set("license licence license-mit license-apache copying changelog changes")
+SOURCE_ENDINGS = word_set("py js jsx mjs ts tsx rs go java kt c h cc cpp cs rb php pl sh swift")
+BUILD_FOLDERS = word_set("dist build out coverage htmlcov")
 TEST_PATH = r"""(?x) (^|/) ([Tt]ests?/|__tests__/|specs?/|test[_-]|conftest\.|tests?\.\w+$)
     | [._-](tests?|spec)\.[^/]*$ | [a-z]Tests?\.\w+$"""
 LABEL = r"""(?imx) (?: ^(?:[^\w\n]|_)* | (?<=[.!:\u2010-\u2bff\ufe0f])\ +[*_`]* | \ \( )
@@ -4113,6 +4211,10 @@ Files = dict[str, Optional[Version]]
 def is_prose(name: str) -> bool:
     file = name.lower().rpartition("/")[2]
     return file.endswith(PROSE) or file.removesuffix(".txt") in PROSE_NAMES
+
+
+def is_source(name: str) -> bool:
+    return name.rpartition(".")[2] in SOURCE_ENDINGS and BUILD_FOLDERS.isdisjoint(name.split("/"))
 
 
 def is_test_file(name: str) -> bool:
@@ -4180,10 +4282,31 @@ def quoted_line(reading: list[str], output: str) -> str:
 
 
 class Run(NamedTuple):
+    """A bash call in the ledger."""
+
     line: str
     output: str  # as the model saw it, with the status line
     check: Check | None
     saw: Files | None  # the changed files as the check met them; None if that is unknown
+
+    @property
+    def name(self) -> str:
+        return self.check.command.text if self.check else ""
+
+    @property
+    def counts(self) -> Summary:
+        return (self.check and self.check.summary) or Summary(0, 0, 0, "")
+
+    def blames(self, scratch: Path) -> bool:
+        """Whether its failures were those of a scratch test, which has been removed since."""
+        failures = [
+            row
+            for row in self.output.split("\n")
+            if row.startswith(("FAILED ", "FAIL:", "ERROR")) and "=" not in row[:20]
+        ]
+        word = rf"(?<![\w-])({re.escape(scratch.name)}|{re.escape(scratch.stem)}\.[A-Z])"
+        texts = failures or [self.name]
+        return all(re.search(word, text) for text in texts)
 
 
 class Outcome(NamedTuple):
@@ -4211,8 +4334,8 @@ class Ledger:
         self.now: Files = {}
         self.by_tools: Files = {}  # as `first`, before a tool changed it
         self.runs: list[Run] = []
-        self.writes_tried = 0
-        self.writes_made = 0
+        self.writes_failed = 0
+        self.writes_made = 0  # to files that existed
         self.was_denied = False
 
     def note(self, changes: list[Change], by_tool: bool) -> None:
@@ -4226,12 +4349,15 @@ class Ledger:
                 self.by_tools.setdefault(name, before)
 
     def own_output(self, check: Check | None, changes: list[Change]) -> list[Change]:
-        """What the check itself wrote that git does not track."""
+        """What the check itself wrote that git does not track, and that was nobody's source file."""
         if not check or not changes or check.command.kind is Kind.SCRIPT:
             return []
         if check.writes_before or check.writes_after:
             return [change for change in changes if change.name in self.byproducts]
         theirs = self.watcher.written.union(self.watcher.tracked)
+        theirs |= {
+            name for name, before, _ in changes if before and is_source(name)
+        } - self.byproducts
         return [change for change in changes if change.after and change.name not in theirs]
 
     def record(self, line: str, ran: Ran, check: Check | None, changes: list[Change]) -> Run:
@@ -4240,12 +4366,18 @@ class Ledger:
             self.byproducts.update(change.name for change in own if not change.before)
         else:
             self.note(own, by_tool=True)
-        saw: Files | None = dict(self.now)
+        files_before = dict(self.now)
         self.note(list(set(changes).difference(own)), by_tool=True)
-        if check and check.writes_before:
-            saw = None if check.writes_after else dict(self.now)
-        self.runs.append(Run(line, with_status_line(ran, check), check, saw))
+        if not check or not check.writes_before:
+            files: Files | None = files_before
+        else:
+            files = None if check.writes_after else dict(self.now)
+        self.runs.append(Run(line, with_status_line(ran, check), check, files))
         return self.runs[-1]
+
+    def has_failed_writes(self) -> bool:
+        """A scratch file that was written makes up for no edit that failed."""
+        return self.writes_failed > 0 and not self.writes_made
 
     def changed(self) -> list[Change]:
         changes = (
@@ -4298,26 +4430,20 @@ class Ledger:
         for run in self.runs:
             if not run.check or run.saw is None or self.stale(run.saw):
                 continue
-            failed = run.check.summary and run.check.summary.failed
-            if failed or run.check.ending is Ending.PASSED:
+            if run.counts.failed or run.check.ending is Ending.PASSED:
                 red = [other for other in red if not repeats(run, other)]
-            removed = (Path(name).stem for name in self.differing(run.saw, self.now))
-            if failed and not any(
-                stem in run.check.command.text for stem in removed
-            ):  # a scratch test is gone
+            removed = [Path(name) for name in self.differing(run.saw, self.now)]
+            if run.counts.failed and not any(map(run.blames, removed)):
                 red.append(run)
         return red
 
     def failures(self, run: Run) -> tuple[int, int | None]:
         """How many tests fail, and how many did before the change, if that is known."""
-        earlier = [other for other in self.runs if repeats(other, run) and other.saw is not None]
-        earlier = [other for other in earlier if not self.differing(other.saw or {}, {})]
-        summaries = [
-            other.check.summary
-            for other in (*earlier[-1:], run)
-            if other.check and other.check.summary
+        same = [other for other in self.runs if repeats(other, run) and other.counts.line]
+        before = [
+            other for other in same if other.saw is not None and not self.differing(other.saw, {})
         ]
-        return summaries[-1].failed, summaries[0].failed if len(summaries) == 2 else None
+        return run.counts.failed, before[-1].counts.failed if before else None
 
     def went_green(self, run: Run) -> bool:
         """The same command failed earlier, no test changed between, and no more are skipped."""
@@ -4330,7 +4456,7 @@ class Ledger:
                 was_red
                 and between
                 and not any(map(is_test_file, between))
-                and skipped(run) <= skipped(other)
+                and run.counts.skipped <= other.counts.skipped
             ):
                 return True
         return False
@@ -4340,13 +4466,9 @@ def repeats(run: Run, earlier: Run) -> bool:
     return bool(run.check and earlier.check and earlier.check.keys <= run.check.keys)
 
 
-def skipped(run: Run) -> int:
-    return run.check.summary.skipped if run.check and run.check.summary else 0
-
-
 def rule_quote(ledger: Ledger, offers: list[str]) -> Iterator[tuple[Run, str]]:
-    """1. The calls that hold the quote, newest first, each with the line."""
-    for run in reversed(ledger.runs):
+    """1. The calls that hold the quote, each with the line: checks first, then the newest."""
+    for run in sorted(reversed(ledger.runs), key=lambda run: not run.check):
         found = (
             quoted_line(reading, run.output)
             for offer in offers[::-1]
@@ -4373,7 +4495,7 @@ def rule_passed(_: Ledger, run: Run) -> Outcome | None:
     """3. It passed."""
     if run.check and run.check.ending is not Ending.PASSED:
         return rejection(
-            f"`{brief(run.check.command.text, 60)}` {run.check.ending.value}",
+            f"`{brief(run.name, 60)}` {run.check.ending.value}",
             "Mend that and run it again.",
         )
     return None
@@ -4394,7 +4516,7 @@ def rule_fresh(ledger: Ledger, run: Run) -> Outcome | None:
 
 def rule_red(ledger: Ledger, _: Run) -> Outcome | None:
     """5. No test is known to fail."""
-    names = [f"`{brief(run.check.command.text, 60)}`" for run in ledger.red() if run.check]
+    names = [f"`{brief(run.name, 60)}`" for run in ledger.red()]
     if names:
         return rejection(
             f"tests fail in {some(names, 2)}", "Make that same command pass.", only_once=True
@@ -4404,8 +4526,8 @@ def rule_red(ledger: Ledger, _: Run) -> Outcome | None:
 
 def evidence(run: Run, line: str) -> str:
     """The runner's summary, or else the quoted line unless the model had it echoed."""
-    if run.check and run.check.summary and run.check.summary.passed:
-        return run.check.summary.line
+    if run.counts.passed:
+        return run.counts.line
     is_echoed = line in run.line and not (run.check and run.check.command.kind is Kind.SCRIPT)
     return run.output.rpartition("\n")[2] if is_echoed else line
 
@@ -4420,9 +4542,9 @@ def judge_receipt(ledger: Ledger, offers: list[str]) -> Outcome:
         objection = next(filter(None, (rule(ledger, run) for rule in rules)), None)
         if not objection:
             return Outcome(Status.VERIFIED, run=run, receipt=evidence(run, line))
-        objections.append((not run.check, objection))
+        objections.append(objection)
     if objections:
-        return min(objections, key=operator.itemgetter(0))[1]
+        return objections[0]
     return rejection(
         "the quote is in no command output of this turn", "Run the tests and copy a line exactly."
     )
@@ -4449,14 +4571,14 @@ def verdict_of(ledger: Ledger, outcome: Outcome, changed: list[Change]) -> Verdi
     return Verdict(
         status=outcome.status,
         reason=outcome.reason,
-        check=outcome.run.check.command.text if outcome.run and outcome.run.check else "",
+        check=outcome.run.name if outcome.run else "",
         receipt=outcome.receipt,
         red_green=bool(outcome.run and ledger.went_green(outcome.run)),
         changed=watcher.shown(change.name for change in changed),
         tests_changed=watcher.shown(
             name for name, before, _ in changed if before and is_test_file(name)
         ),
-        still_red=[run.check.command.text for run in red if run.check],
+        still_red=[run.name for run in red],
         lines=[None if rows is None else added_and_removed(rows) for rows in diffs],
         failures=[ledger.failures(run) for run in red],
     )
@@ -4604,9 +4726,8 @@ class Session:
         self.title = ""  # the first prompt
         self.steps: list[Step] = []
         self.asides: list[str] = []  # for the model, with the next prompt
-        self.seen: list[
-            str
-        ] = []  # every text that the model was shown or wrote, even if since dropped
+        self.seen: list[str] = []  # every text that the model was shown, even if since dropped
+        self.written: list[str] = []  # the lines that its writes and edits added
         self.totals: Json = {"input_tokens": 0, "output_tokens": 0, "cost": 0}
         self.scale = 1.0  # the server's tokens for each one that `weigh` guesses
         self.verdict: Json = {}  # of the last turn, if it got one
@@ -4628,7 +4749,7 @@ class Session:
         elif kind == "steering":
             latest_prompt(self.steps).steering.append(str(record["text"]))
         elif kind in ("aside", "seen"):
-            (self.asides if kind == "aside" else self.seen).append(str(record["text"]))
+            (self.asides if kind == "aside" else self.written).append(str(record["text"]))
         elif kind == "usage":
             self.totals = {key: total + record[key] for key, total in self.totals.items()}
             self.scale = float(record.get("scale", self.scale))
@@ -4670,8 +4791,9 @@ class Session:
         records = [head | {"instructions": self.instructions}, snapshot(self.steps)]
         records.append({"type": "usage", **self.totals, "scale": self.scale})
         records += [{"type": "aside", "text": text} for text in self.asides]
+        records += [{"type": "seen", "text": text} for text in self.written]
         records += [self.verdict] if self.verdict else []
-        path = self.places.private_folder / "sessions" / f"{self.id}.{os.urandom(3).hex()}.jsonl"
+        path = self.places.private_folder / "sessions" / f"{self.id}.{time.time_ns()}.jsonl"
         self.places.save(path, hide("".join(json.dumps(record) + "\n" for record in records)))
         return path
 
@@ -4680,7 +4802,12 @@ class Session:
             self.record({"type": "step", "author": author, "items": items})
 
     def tell_later(self, text: str) -> None:
-        self.record({"type": "aside", "text": NOTE + text})
+        """By itself it starts no file, which --resume would take for the latest session."""
+        aside = {"type": "aside", "text": NOTE + text}
+        if self.steps:
+            self.record(aside)
+        else:
+            self.apply(aside)
 
     def ends_in_result(self) -> bool:
         return not self.steps[-1].role and not self.steps[-1].unanswered
@@ -4690,13 +4817,13 @@ class Session:
 
 
 def session_files(places: Places) -> dict[str, Path]:
-    """The newest file of each session, newest first."""
+    """Each session's last file, newest first. A copy changes the times of files, but no name."""
     files: dict[str, Path] = {}
     for path in sorted(
-        places.private_files("sessions/*.jsonl"), key=os.path.getmtime, reverse=True
+        places.private_files("sessions/*.jsonl"), key=lambda path: (len(path.name), path.name)
     ):
-        files.setdefault(pick(str, next(json_lines(path), None), "id") or path.stem, path)
-    return files
+        files[pick(str, next(json_lines(path), None), "id") or path.stem] = path
+    return dict(sorted(files.items(), key=lambda entry: -entry[1].stat().st_mtime_ns))
 
 
 def load_session(places: Places, session_id: str, emit: Emit) -> Session:
@@ -4729,16 +4856,20 @@ def load_session(places: Places, session_id: str, emit: Emit) -> Session:
 # ==== 23 Context ====
 # Each request is the last one plus new items, so the server's cache holds, until one large shrink.
 
-STUB_LENGTH = 120
+STUB_LENGTH = 120  # characters
+# Shares of the budget, after a shrink:
+WHOLE_SHARE = 1 / 20  # the newest steps, which stay as they are
+STUB_SHARE = 1 / 8  # the stubs of older calls
+ANSWER_SHARE = 1 / 12  # each earlier answer, which may be a plan
+MOST_SHARE = 0.8  # all that is kept; past this, prompts go too, down to a half
 
 
 def with_stubs(steps: list[Step], budget: float) -> list[Step]:
     """All but the newest steps become stubs. The very newest stays, as far as it fits."""
     totals = itertools.accumulate(step.weight for step in reversed(steps[:-1]))
-    boundary = len(steps) - 1 - sum(total < budget / 20 for total in totals)
-    kept = [
-        step.stubbed(int(budget / 3) if step.role else STUB_LENGTH) for step in steps[:boundary]
-    ]
+    boundary = len(steps) - 1 - sum(total < budget * WHOLE_SHARE for total in totals)
+    answer_length = int(budget * ANSWER_SHARE * 4)
+    kept = [step.stubbed(answer_length if step.role else STUB_LENGTH) for step in steps[:boundary]]
     kept += steps[boundary:]
     room = budget - latest_prompt(steps).weight
     longest = int(budget * 4)
@@ -4751,22 +4882,18 @@ def with_stubs(steps: list[Step], budget: float) -> list[Step]:
 
 
 def shrunk(steps: list[Step], budget: float) -> list[Step]:
-    """After the stubs are made, the oldest go, and last the earlier prompts. The server must read
-    all that is kept again, so that is little. The current prompt always stays."""
+    """The server must read all that is kept again, so that is little. The current prompt stays."""
     kept = with_stubs([step.with_steering() for step in steps], budget)
-    stubs = [step for step in kept[:-1] if step.author != USER]
-    prompts = [
-        step for step in kept[:-1] if step.author == USER and step is not latest_prompt(kept)
-    ]
-    prompts.sort(key=lambda step: step.weight < budget / 4)  # a long paste goes first
-    excess = weight_of(kept) - budget * 0.8
-    if excess > weight_of(stubs):  # dropping any step costs the whole cache, so many go at once
+    current = latest_prompt(kept)
+    calls = [step for step in kept[:-1] if not step.role]
+    answers = [step for step in kept[:-1] if step.role and step.author != USER]
+    prompts = [step for step in kept[:-1] if step.author == USER and step is not current]
+    pastes = [step for step in prompts if step.weight >= budget / 4]
+    excess = weight_of(kept) - budget * MOST_SHARE
+    if excess > weight_of(calls + answers):  # dropping a prompt costs the whole cache, so many go
         excess = weight_of(kept) - budget / 2
-    else:
-        excess = max(excess, weight_of([step for step in stubs if not step.role]) - budget / 8)
-    for step in (
-        sorted(stubs, key=lambda step: bool(step.role)) + prompts
-    ):  # an answer may be a plan
+    excess = max(excess, weight_of(calls) - budget * STUB_SHARE)
+    for step in dict.fromkeys(calls + answers + pastes + prompts):  # the order in which they go
         if excess > 0:
             kept.remove(step)
             excess -= step.weight
@@ -4944,13 +5071,13 @@ class Tools:
         self.project = gate.places.project
         self.emit = context.emit
         self.was_interrupted = False
+        self.texts_seen = 0  # before this step, whose results the model has yet to read
 
     def use(self, call: ToolCall) -> Result:
         """A failure is a result for the model, never a crash."""
         tool = call.item["name"]
         try:
             if call.error:
-                self.ledger.writes_tried += tool in ("write_file", "edit_file")
                 raise Failure(call.error)
             if tool != "bash":
                 return Result(tool, hide(self.file_tool(tool, **call.arguments)), failed=False)
@@ -4962,6 +5089,7 @@ class Tools:
             return Result(tool, run.output, bool(failed))
         except (Failure, OSError, ValueError) as error:
             self.ledger.was_denied |= isinstance(error, Denied)
+            self.ledger.writes_failed += tool in ("write_file", "edit_file")
             return Result(tool, hide(f"Error: {cause(error)}"), failed=True)
 
     def bash(
@@ -5001,11 +5129,7 @@ class Tools:
     def keep(self, changes: list[Change]) -> None:
         self.history.current.add(changes)
         store = self.watcher.store
-        lost = [
-            name
-            for name, before, _ in changes
-            if before and not (store.objects / before.digest).exists()
-        ]
+        lost = [name for name, before, _ in changes if before and not store.has(before.digest)]
         if lost or (changes and store.trouble):
             names = some(self.watcher.shown(lost or [change.name for change in changes]))
             reason = (
@@ -5017,22 +5141,14 @@ class Tools:
     def file_tool(self, tool: str, path: str, **arguments: Any) -> str:
         given = self.project / os.path.expanduser(path)
         file = resolved(given)
-        shown = (
-            file.relative_to(self.project).as_posix()
-            if file.is_relative_to(self.project)
-            else str(file)
-        )
+        shown = short_name(file, self.project)
         self.emit(Call(tool, shown))
-        self.ledger.writes_tried += tool != "read_file" and file.is_relative_to(self.project)
         if tool != "read_file" and path.endswith("/"):
             raise Failure(f"{path} names a folder. Name a file; its folders are created with it.")
-        if (
-            tool == "read_file"
-            or arguments.get("old_string")
-            or (tool == "edit_file" and file.exists())
-        ):
+        creates = arguments.get("old_string") == "" and not file.exists()
+        if tool != "write_file" and not creates:  # an edit that misses shows lines too
             self.require_existing(file, shown)
-            self.gate.allow_reading(given)  # an edit that misses shows lines too
+            self.gate.allow_reading(given)
         if tool == "read_file":
             return page_of(file, self.context.room, **arguments) + self.rules_over(file)
         return self.write(file, shown, arguments) + self.rules_over(file)
@@ -5071,7 +5187,7 @@ class Tools:
         data = after.encode(errors="surrogateescape")
         rows = numbered_diff(before or "", after)
         self.gate.write(file, data, rows, self.watching_write(file, before, data))
-        self.ledger.writes_made += 1
+        self.ledger.writes_made += before is not None
         written = bare_lines(after) - bare_lines(before or "")
         self.context.session.record({"type": "seen", "text": "\n".join(written)})
         added, removed = added_and_removed(rows)
@@ -5080,10 +5196,9 @@ class Tools:
 
     def require_seen(self, before: str, after: str, shown: str) -> None:
         readable = before.encode(errors="surrogateescape").decode(errors="replace")
-        if unseen := unseen_lines(readable, after, self.context.session.seen):
-            problem = (
-                f"{shown} has {len(unseen)} lines that you have not seen, and this would drop them"
-            )
+        session = self.context.session
+        if unseen_lines(readable, after, session.seen[: self.texts_seen] + session.written):
+            problem = f"{shown} has lines that you have not seen, and this would drop them"
             raise Failure(
                 f"Nothing was written: {problem}. Read the whole file first, or use edit_file."
             )
@@ -5171,7 +5286,8 @@ class Turn:
         if self.steer(said.items):
             return None
         slip = slip_in(said)
-        if slip and not (slip.stands and self.slips[slip]):
+        stands = slip and slip.stands and (self.slips[slip] or excuse_in(said.words) is not None)
+        if slip and not stands:
             self.unfinished += said.words if slip is CUT_OFF else ""
             return self.send_back(slip, said.items)
         return self.conclude(said)
@@ -5180,6 +5296,7 @@ class Turn:
         return self.ledger.watcher.shown(change.name for change in self.ledger.changed())
 
     def act(self, said: Said) -> Outcome | None:
+        self.tools.texts_seen = len(self.session.seen)
         self.session.add(self.context.server.identity, said.items)
         if said.words.strip():
             self.emit(Remark(said.words))
@@ -5282,8 +5399,9 @@ class Turn:
         """By the pinned check or by the five rules. None if this turn calls for neither."""
         if self.pinned.line and (changed or offers or self.pinned.always):
             return self.run_pinned()
-        only_prose = all(is_prose(change.name) for change in changed)
-        if only_prose and (not offers or (changed and not inherited)):
+        needs_receipt = not all(is_prose(change.name) for change in changed)
+        is_docs_turn = changed and not needs_receipt and not inherited
+        if is_docs_turn or not (needs_receipt or offers):
             return None
         if any(run.check for run in self.ledger.runs):
             self.tools.notice_users_changes()
@@ -5298,7 +5416,7 @@ class Turn:
             )
         if excuse is not None:
             return Outcome(Status.UNVERIFIED, f"the model says: {excuse}")
-        if has_changes or self.ledger.writes_made or not self.ledger.writes_tried:
+        if has_changes or not self.ledger.has_failed_writes():
             return None
         if self.ledger.was_denied:
             return Outcome(Status.UNVERIFIED, "the change was denied")
@@ -5313,7 +5431,10 @@ class Turn:
         try:
             with self.context.server.kept_loaded():
                 run, ran = self.tools.bash(
-                    self.pinned.line, MAX_COMMAND_SECONDS, True, self.pinned.by_user
+                    self.pinned.line,
+                    MAX_COMMAND_SECONDS,
+                    is_pinned=True,
+                    by_user=self.pinned.by_user,
                 )
         except Denied:
             return Outcome(Status.UNVERIFIED, "the pinned check was not allowed to run")
@@ -5404,7 +5525,7 @@ class Agent:
                 )
         self.listener(event)
 
-    def turn(self, prompt: str, steering: Callable[[], list[str]] = list) -> Verdict:
+    def turn(self, prompt: str, steering: Callable[[], list[str]] = lambda: []) -> Verdict:
         """Always ends in a verdict."""
         totals = self.session.totals
         scale = self.session.scale
@@ -5425,7 +5546,9 @@ class Agent:
             outcome = Outcome(Status.ERROR, hide(cause(error)))
             self.session.scale = min(self.session.scale, scale)  # or no prompt would ever fit again
         spent = {key: round(total - totals[key], 9) for key, total in self.session.totals.items()}
-        verdict = turn.verdict(outcome)._replace(**spent)
+        verdict = Verdict(outcome.status, outcome.reason, changed=turn.changed_names(), **spent)
+        with contextlib.suppress(KeyboardInterrupt, OSError):  # the details can take a moment
+            verdict = turn.verdict(outcome)._replace(**spent)
         self.history.end_turn(not turn.was_concluded, verdict.status is Status.VERIFIED)
         if self.session.path:
             self.session.record(as_json(verdict))
@@ -5433,15 +5556,17 @@ class Agent:
         return verdict
 
     def bring_up_to_date(self) -> None:
-        """The instructions stay as the session began, for the cache. What has changed since is said."""
+        """The instructions stay as the session began, for the cache. What has changed is said."""
         prompts = [step.items[0]["content"] for step in self.session.steps if step.role == "user"]
         told = [UNPINNED, self.session.instructions, *prompts, *self.session.asides]
         rule = f"{PINNED} `{self.pinned.line}`" if self.pinned.line else UNPINNED
         if rule not in [text for text in told if PINNED in text or UNPINNED in text][-1]:
             self.session.tell_later(rule)
-        places = [text for text in told if "\nDirectory: " in text]
-        if places and directory_line(self.places) not in places[-1]:
-            self.session.tell_later(f"The project has moved.\n{directory_line(self.places)})")
+        last_said = [self.session.instructions, *(text for text in told if NOTE + MOVED in text)][
+            -1
+        ]
+        if "Directory: " in last_said and directory_line(self.places) not in last_said:
+            self.session.tell_later(f"{MOVED} {directory_line(self.places)})")
 
     def run_users_command(self, line: str, was_typed: bool) -> None:
         """What it changes is the user's own work, so it asks for no receipt and is no turn."""
@@ -5453,7 +5578,7 @@ class Agent:
                 job, lambda: self.emit(Phase("running a command")), by_user=was_typed
             )
         output = with_status_line(ran, None)
-        self.emit(Result("user", output, failed=bool(ran.status)))
+        self.emit(Result(USER, output, failed=bool(ran.status)))
         self.session.tell_later(f"The user ran:\n$ {line}\n{output}")
 
     def undo(self) -> Undone:
@@ -5544,16 +5669,20 @@ def diff_lines(diff: Diff) -> list[Line]:
     return [[(DIFF_STYLES.get(row[0], "dim"), f"  {row}")] for row in rows]
 
 
-def result_lines(result: Result) -> list[Line]:
-    if result.tool in ("read_file", "write_file", "edit_file") and not result.failed:
-        numbers = [row.partition("\t")[0] for row in result.text.split("\n") if "\t" in row]
-        return [[("dim", f"  lines {numbers[0]}-{numbers[-1]}")]] if numbers else []
+def result_lines(result: Result, width: int = 200) -> list[Line]:
     *rows, last = result.text.split("\n")
-    if result.tool == "user":  # all of it was asked for
+    if result.tool != "bash" and result.tool in PARAMETERS and not result.failed:
+        numbers = [
+            number for number, tab, _ in (row.partition("\t") for row in (*rows, last)) if tab
+        ]
+        more = ", and there are more" if "\n[more: " in result.text else ""
+        is_listing = numbers and numbers[0].isdecimal()
+        return [[("dim", f"  lines {numbers[0]}-{numbers[-1]}{more}")]] if is_listing else []
+    if result.tool == USER:  # all of it was asked for
         lines: list[Line] = [[("", f"  {row}")] for row in rows]
     else:
         rows = [f"… {len(rows) - 4} more lines", *rows[-4:]] if len(rows) > 5 else rows
-        lines = [[("dim", f"  {row[:200]}")] for row in rows]
+        lines = [[("dim", f"  {row}".expandtabs(4)[:width])] for row in rows]
     return lines + block("red" if result.failed else "dim", last, "  ")
 
 
@@ -5603,6 +5732,20 @@ class Entry(NamedTuple):
     text: str
     was_typed: bool  # at the terminal; not pasted, piped or given as an argument
 
+    def shell_line(self) -> str:
+        """`![` begins an image in markdown."""
+        line = self.text.strip()
+        return line[1:].strip() if line[:1] == "!" and line[1:2] != "[" and "\n" not in line else ""
+
+    def slash_word(self) -> str:
+        """A prompt may begin with a path."""
+        word = self.text.strip().partition(" ")[0]
+        is_word = word.startswith("/") and word[1:].isalpha() and word.isascii()
+        return word.lower() if is_word and not os.path.exists(word) else ""
+
+    def is_prompt(self) -> bool:
+        return not (self.shell_line() or self.slash_word())
+
 
 class Plain:
     def __init__(self) -> None:
@@ -5636,21 +5779,31 @@ class Plain:
             raise EOFError
         return line.rstrip()
 
-    def discard_typing(self) -> None:
-        """What was typed before a question appeared is no answer to it."""
+    def discard_typing(self) -> bool:
+        """What was typed before a question is no answer. Returns whether a line was under way."""
+        typed = b""
         if sys.platform == "win32":
             import msvcrt
 
             while msvcrt.kbhit():
-                msvcrt.getwch()
+                typed += msvcrt.getch()
         else:
-            termios.tcflush(0, termios.TCIFLUSH)
+            cooked = termios.tcgetattr(0)
+            termios.tcsetattr(
+                0, termios.TCSANOW, [*cooked[:3], cooked[3] & ~termios.ICANON, *cooked[4:]]
+            )
+            typed = os.read(0, 1 << 16) if select.select([0], [], [], 0)[0] else b""
+            termios.tcsetattr(0, termios.TCSAFLUSH, cooked)
+        return typed[-1:] not in b"\r\n"
 
     def ask(self, question: Question) -> str:
         import getpass
 
         while sys.stdin.isatty():
-            self.discard_typing()
+            if self.discard_typing():
+                self.read_line(
+                    "A question is waiting. What you were typing is dropped; press Enter:"
+                )
             answer = (
                 getpass.getpass(f"{question.text} ")
                 if question.secret
@@ -5880,6 +6033,7 @@ class Editor:
         if len(text) <= 1000 and text.count("\n") < 10:
             return text
         self.pastes.append(text)
+        self.was_typed = False
         return chr(FOLDED + len(self.pastes) - 1)
 
     def unfolded(self, text: str, as_labels: bool = False) -> str:
@@ -6095,8 +6249,12 @@ class Transcript:
                 self.pending += event.text
         elif isinstance(event, Usage):
             self.end_stream()
-        elif isinstance(event, (Call, Diff, Result)):  # what will run, or ran, is shown as it is
-            self.add(event_lines(event), type(event), attached=not isinstance(event, Call))
+        elif isinstance(event, (Call, Diff)):  # what is asked about is shown as it is
+            self.add(event_lines(event), type(event), attached=isinstance(event, Diff))
+        elif isinstance(event, Result):
+            lines = result_lines(event, self.canvas.width)
+            self.add(lines[:-1], Result, attached=True)
+            self.add_prose(lines[-1:], Result, attached=True)
         else:
             self.add_prose(event_lines(event), type(event))
 
@@ -6292,7 +6450,7 @@ class Desk:
             shown = self.draft.unfolded(entry.text, as_labels=True)
             self.transcript.add_prose(block("cyan bold", shown, "> "), Entry)
             self.reply(entry._replace(text=self.draft.unfolded(entry.text)))
-        elif self.focus is Focus.READY and self.draft.text[:1] not in "/!":
+        elif self.focus is Focus.READY and self.draft.text and self.draft.text[0] not in "/!":
             self.on_typing()
 
     def press(self, key: Key, text: str) -> None:
@@ -6327,7 +6485,7 @@ class Desk:
         self.interrupt()
 
     def enter(self, editor: Editor) -> None:
-        prompts = [entry for entry in self.queued if entry.text[0] not in "/!"]
+        prompts = [entry for entry in self.queued if entry.is_prompt()]
         if prompts and not editor.text.strip():
             self.steering += prompts
             self.queued = [entry for entry in self.queued if entry not in prompts]
@@ -6347,6 +6505,7 @@ class Desk:
             self.reply(Entry(text.strip(), True))
         else:
             self.draft.set(self.draft.text + self.draft.folded(text))
+            self.draft.was_typed &= self.answer.was_typed
             self.hint = "Answer with one of the letters, then Enter"
 
     def take_steering(self) -> list[str]:
@@ -6378,7 +6537,7 @@ class Desk:
         offers = self.draft.cycle
         if not offers and self.draft.text.startswith("/"):
             offers = self.draft.complete(self.draft.text)
-        if not self.draft.text and any(entry.text[0] not in "/!" for entry in self.queued):
+        if not self.draft.text and any(entry.is_prompt() for entry in self.queued):
             status = f"Enter again sends it now · {status}"
         offered = "  ".join(offer.split()[-1] for offer in offers[:20])
         return [("dim", f"  {self.hint or offered or status}")]
@@ -6576,7 +6735,7 @@ SERVER_MENU = """\
   2  Use OpenRouter, with an API key
   3  Use a server at another address (llama.cpp, LM Studio, vLLM)"""
 KEY_HELP = """\
-!COMMAND                    run it yourself; the model sees it with the next prompt
+!COMMAND                    run it; the model sees it with the next prompt
 
 Enter sends. During a turn it queues, and a second Enter steers that turn.
 Alt+Enter or Ctrl+J: a new line. Tab completes commands and paths.
@@ -6588,6 +6747,8 @@ Front = Union[Plain, Terminal]
 def guarded(front: Front, action: Callable[[], object]) -> None:
     try:
         action()
+    except Denied:
+        front.emit(Info("Not run."))
     except (Failure, OSError) as error:
         front.emit(Notice(cause(error)))
     except KeyboardInterrupt:
@@ -6644,7 +6805,7 @@ def session_label(path: Path, session_id: str, places: Places) -> str:
     date = time.strftime("%Y-%m-%d %H:%M", time.localtime(path.stat().st_mtime))
     status = pick(str, session.verdict, "status") or "cut short"
     return (
-        f"{date}  {session_id[-4:]}  {status:10}  {brief(session.title, 60)}"
+        f"{date}  {session_id[-4:]}  {status:10}  {brief(session.title, 38)}"
         if session.title
         else ""
     )
@@ -6899,20 +7060,18 @@ class Conversation:
         line = entry.text.strip()
         if not line:
             return
-        self.remember(entry.text)
-        word, _, argument = line.partition(" ")
-        is_path = os.path.exists(word) and not self.command_completions(word)
-        if line.startswith("!") and line[1:2] not in "[" and "\n" not in line:
-            self.agent.run_users_command(line[1:].strip(), entry.was_typed)
-        elif word.startswith("/") and word[1:].isalpha() and word.isascii() and not is_path:
-            command = self.command_named(word.lower(), line)
+        if entry.was_typed or not entry.shell_line():  # or recalling it would count as typing it
+            self.remember(entry.text)
+        if entry.shell_line():
+            self.agent.run_users_command(entry.shell_line(), entry.was_typed)
+        elif entry.slash_word():
+            command = self.command_named(entry.slash_word(), line)
             guarded(self.front, self.chooser.reload)
-            command.run(argument.strip())
+            command.run(line.partition(" ")[2].strip())
         else:
             self.warmed = None
-            self.was_cancelled = (
-                self.agent.turn(entry.text, self.front.take_steering).status is Status.CANCELLED
-            )
+            verdict = self.agent.turn(entry.text, self.front.take_steering)
+            self.was_cancelled = verdict.status is Status.CANCELLED
 
     def remember(self, text: str) -> None:
         if self.history[-1:] != [text]:
@@ -6940,9 +7099,9 @@ class Conversation:
         return [choice for choice in choices if choice.startswith(text)]
 
     def completions(self, text: str) -> list[str]:
-        if text.startswith("/") and text.partition(" ")[0].count("/") == 1:
-            return self.command_completions(text)
-        return path_completions(text, self.agent.places.project)
+        is_command = text == "/" or text.partition(" ")[0] in self.commands
+        paths = [] if is_command else path_completions(text, self.agent.places.project)
+        return (self.command_completions(text) if text.startswith("/") else []) or paths
 
     def warm(self) -> None:
         """While the user types a prompt, a local server reads all that will come before it."""
@@ -7215,8 +7374,8 @@ def converse(options: Options) -> None:
 def run(headless: Headless) -> int:
     try:
         options = parse_options()
+        handle_signals(headless)
         if options.update:
-            handle_signals(headless)
             put(sys.stdout, update() + "\n")
             return 0
         if not options.headless:
