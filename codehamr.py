@@ -99,6 +99,9 @@ KEYS_MET: set[str] = set()  # every API key that this process has read
 HIDDEN = "[key hidden by codehamr]"
 
 
+DAMAGE = (LookupError, TypeError, ValueError, AttributeError)  # what misshapen data raises
+
+
 class Failure(Exception):
     """Something went wrong, and the message says what to do about it."""
 
@@ -573,14 +576,6 @@ KEEP_DAYS = 14
 MAX_STORE_BYTES = 2048 * MIB
 
 
-def remove_empty_parents(file: Path) -> None:
-    with contextlib.suppress(OSError):  # at the first that holds something
-        for folder in file.parents:
-            if folder == Path.cwd():
-                break
-            folder.rmdir()
-
-
 class Store:
     """undo/ in the user's folder. If it cannot be written, work goes on and `trouble` says why."""
 
@@ -648,7 +643,7 @@ class Store:
             shutil.copy(file, self.folder / aside, follow_symlinks=False)
         if data is None:
             file.unlink()
-            return remove_empty_parents(file)
+            return
         file.parent.mkdir(parents=True, exist_ok=True)
         if stat.S_ISLNK(mode):
             with drafting(file) as draft:
@@ -999,7 +994,8 @@ RUNNER_OPTIONS = {
     "npx vitest run": JEST,
 }
 
-# A line can be read for certain if it has only these tokens: nothing in it expands or redirects.
+# A line can be read for certain if it has only these tokens: an operator; 2>&1 or >/dev/null; a
+# word of harmless characters, HEAD~1, --include=*.py, escapes and quotes in which nothing expands.
 PLAIN_TOKEN = r"""(?x) [ \t]* (?:
       (?P<joint> && | \|\| | [;|\n] )
     | (?<=[ \t]) (?: 2>&1 | 2?>[ ]?/dev/null ) (?=[\s;|]|&&|$)
@@ -1129,30 +1125,28 @@ class Viewpoint(NamedTuple):
                 return False
         return True
 
+    def names_git_objects(self, revisions: list[str]) -> bool:
+        """Whether any is a bare file or folder, whose path git would not tell."""
+        feed = "\n".join(revisions).replace("...", "\n").replace("..", "\n") + "\n"
+        kinds = git(self.folder, "cat-file", "--batch-check", feed=feed.encode())() or b""
+        return b" blob " in kinds or b" tree " in kinds
+
     def shown_by_git(self, words: list[str], arguments: Arguments) -> list[str] | None:
         """The files, also of the past, whose lines it would print. None if that is not certain."""
         given = {option for option, _ in arguments.options}
         if words[1] not in ("diff", "show") and not given & {"-p", "-U", "-S", "-G"}:
             return []
         named = [word for word in arguments.operands if ":" in word and words[1] == "show"]
-        others = (
-            "\n".join(set(arguments.operands).difference(named))
-            .replace("...", "..")
-            .replace("..", "\n")
-            + "\n"
-        )
-        kinds = git(self.folder, "cat-file", "--batch-check", feed=others.encode())() or b""
-        if b" blob " in kinds or b" tree " in kinds or ".." in "".join(named):  # they have no name
+        if ".." in "".join(named) or self.names_git_objects(
+            list(set(arguments.operands) - set(named))
+        ):
             return None
         rest = [word for word in words[2:] if not word.startswith(("--name-", "--oneline"))]
         listing = git(
             self.folder, words[1], "--name-only", "--no-renames", "--format=", "-z", *rest
         )()
-        return (
-            None
-            if listing is None
-            else names_in(listing) + [word.rpartition(":")[2] for word in named]
-        )
+        paths = [word.rpartition(":")[2] for word in named]
+        return None if listing is None else names_in(listing) + paths
 
     def may_ask_git(self, words: list[str], arguments: Arguments) -> bool:
         """git would obey any folder on the way up that is laid out like a repository."""
@@ -1230,11 +1224,8 @@ class Viewpoint(NamedTuple):
         target = Path(os.path.normpath(self.folder / words[1]))
         can_enter = os.path.isdir(self.folder / words[1]) and os.access(target, os.X_OK)
         is_direct = target == resolved(self.folder / words[1])
-        return (
-            Viewpoint(target, self.places)
-            if can_enter and is_direct and self.may_read(words[1])
-            else None
-        )
+        is_allowed = can_enter and is_direct and self.may_read(words[1])
+        return Viewpoint(target, self.places) if is_allowed else None
 
 
 def grants_for_each(pipelines: list[list[list[str]]], places: Places) -> list[str] | None:
@@ -1293,6 +1284,15 @@ class Denied(Failure):
     """The message tells the model so, and what to do instead."""
 
 
+def offer_of(grants: list[str], line: str) -> str:
+    """What "always" would grant. Long commands are not repeated: they stand above the question."""
+    exact = [grant for grant in grants if grant.startswith("`")]
+    if exact == [f"`{line}`"] or len("".join(exact)) > 60:
+        grants = [grant for grant in grants if grant not in exact]
+        grants.append("this command" if len(exact) == 1 else "these commands")
+    return " and ".join(grants)
+
+
 class Gate:
     def __init__(
         self, mode: Mode, places: Places, ask: Ask, show: Callable[[Notice | Call | Diff], None]
@@ -1314,11 +1314,9 @@ class Gate:
             raise Denied("Denied: this session may only read project files. Go on with read_file.")
         if not self.asks(grants):
             return
-        offer = " and ".join(grant for grant in grants if grant not in self.granted)
+        offer = offer_of([grant for grant in grants if grant not in self.granted], line)
         choices = tuple(choice for choice in Answer if grants or choice is not Answer.ALWAYS)
-        question = Question(
-            f"{wish}?", choices, f"allow {offer.replace(f'`{line}`', 'this command')}"
-        )
+        question = Question(f"{wish}?", choices, f"allow {offer}")
         typed = self.ask_or_deny(question)
         answer = question.choice_in(typed)
         if answer is Answer.EVERYTHING:
@@ -1713,14 +1711,7 @@ def load_yaml(text: str) -> Any:
         mark = began or error.problem_mark
         line = mark.line + 1 if mark else 1
         raise Failure(f"line {line}: {error.problem}. Check the indentation and quotes.") from None
-    except (
-        yaml.YAMLError,
-        ValueError,
-        LookupError,
-        AttributeError,
-        OverflowError,
-        RecursionError,
-    ) as error:
+    except (yaml.YAMLError, OverflowError, RecursionError, *DAMAGE) as error:
         raise Failure(f"it cannot be read as YAML: {brief(str(error))}") from None
 
 
@@ -1728,13 +1719,9 @@ def checked_value(value: Any, kind: type, name: str, words: list[str]) -> Any:
     """`words` are the file's own. YAML reads some as numbers, which is undone if nothing is lost."""
     if kind is str and str(value).lower() in words:
         value = value if isinstance(value, str) else str(value).lower()
-    if (
-        kind is int
-        and isinstance(value, str)
-        and value.replace(",", "").isdecimal()
-        and len(value) < 20
-    ):
-        value = int(value.replace(",", ""))
+    digits = value.replace(",", "") if isinstance(value, str) else ""
+    if kind is int and digits.isdecimal() and len(digits) < 20:
+        value = int(digits)
     if type(value) is not kind:
         raise Failure(f"{name or 'the file'} must be {EXPECTED[kind]}")
     return value.strip() if isinstance(value, str) else value
@@ -2024,14 +2011,7 @@ NAMED_WINDOW = (
     r"(?:n_ctx\W+|context size \(|length is |length of only |max_model_len\W+|tokens > )(\d{3,9})"
 )
 PARSE_ERRORS = ("xml syntax error", "error parsing tool call", "failed to parse input")
-MODEL_MISSING = (
-    "not found",
-    "not exist",
-    "invalid model",
-    "unknown model",
-    "valid model",
-    "such model",
-)
+MODEL_MISSING = ("not found", "not exist", "unknown model", "valid model", "such model")
 RAISE_WINDOW = "Raise it on the server: OLLAMA_CONTEXT_LENGTH=32768 for Ollama, --ctx-size 32768 for llama-server."
 NO_ENDPOINT = """Check the url. A server with only /chat/completions does not work. Ollama, llama-server, \
 vLLM, LM Studio and mlx-vlm serve /v1/responses, and LiteLLM can stand in front of any other."""
@@ -2214,23 +2194,23 @@ class Server:
             list, parse_json(fetch(f"{self.profile.url}/models", 10, key=self.profile.key)), "data"
         )
         names = (pick(str, entry, "id") for entry in listing)
-        self.models = [
-            name for name in names if name and "${" not in name
-        ]  # it would read a variable
+        # A name that holds ${...} would read a variable.
+        self.models = [name for name in names if name and "${" not in name]
         return listing
 
     def mine(self, listing: Any) -> list[Any]:
         """This model's entries in a list of models."""
         names = {self.profile.model.lower(), f"{self.profile.model.lower()}:latest"}
         entries = pick(list, listing, "models") or pick(list, listing)
-        return [
-            entry
-            for entry in entries
-            if names & {pick(str, entry, key).lower() for key in ("id", "name", "key")}
+        labels = [
+            (entry, pick(str, entry, key)) for entry in entries for key in ("id", "name", "key")
         ]
+        return [entry for entry, label in labels if label.lower() in names]
 
     def survey(self, emit: Emit) -> None:
         """Learns the window that is really served. A local server may restart, so it is asked again."""
+        if self.is_ollama and self.surveying.locked():  # the warm-up is waiting for that
+            emit(Phase("loading the model"))
         with self.surveying:
             may_change = self.is_ollama or (self.served and not self.profile.key)
             if self.surveyed and not may_change:
@@ -2272,11 +2252,8 @@ class Server:
             self.served = served
             self.window = min(served, self.profile.window)
             if served < min(16_384, self.profile.window):
-                emit(
-                    Notice(
-                        f"The server gives this model a window of only {served:,} tokens. {RAISE_WINDOW}"
-                    )
-                )
+                fact = f"The server gives this model a window of only {served:,} tokens."
+                emit(Notice(f"{fact} {RAISE_WINDOW}"))
 
     def narrow(self, overflow: Overflow, sent: int) -> bool:
         """Learns from a request that did not fit. False if the window was known already."""
@@ -2361,11 +2338,8 @@ class Server:
             return
         if not has_model:
             self.health = Health.LACKS_MODEL
-            cure = (
-                "Pick one of its own with /model."
-                if self.models
-                else f"Try: ollama pull {self.profile.model}"
-            )
+            pull = f"Try: ollama pull {self.profile.model}"
+            cure = "Pick one of its own with /model." if self.models else pull
             raise Failure(f"The server at {self.root} has no {self.profile.model}. {cure}")
 
     def attempt(self, body: Json, emit: Emit) -> Response:
@@ -2395,13 +2369,10 @@ class Server:
                 return response
             except ServerError as error:
                 self.blame_conversation(error, failures)
+                is_loading = error.status == 503 and "Loading model" in error.body
                 if error.status in (400, 404, 422) and len(plain) < len(sent):
                     sent = plain  # reasoning items have no portable shape
-                elif (
-                    error.status == 503
-                    and "Loading model" in error.body
-                    and time.monotonic() < give_up_at
-                ):
+                elif is_loading and time.monotonic() < give_up_at:
                     emit(Phase("loading the model"))
                     time.sleep(1)
                 else:
@@ -2438,11 +2409,8 @@ class Server:
             if on_this_machine(self.root):
                 cure = "Start it (ollama serve) or set CODEHAMR_URL; in a container the host is host.docker.internal."
             return f"No model server answers at {self.root} ({said}).\n{cure}"
-        what = (
-            "The connection broke"
-            if error.status == BROKEN
-            else f"The server answered {error.status}"
-        )
+        answered = f"The server answered {error.status}"
+        what = "The connection broke" if error.status == BROKEN else answered
         return f"{what}: {said}.\n{self.cure_for(error)}"
 
     def cure_for(self, error: ServerError) -> str:
@@ -2604,12 +2572,8 @@ def is_quoted(text: str, at: int) -> bool:
     """In a fence, a block quote, an indented block or inline code."""
     lead = text[text.rfind("\n", 0, at) + 1 : at + 4]
     in_span = lead[:-4].count("`") % 2 == 1
-    return (
-        in_fence(text, at)
-        or in_span
-        or lead.startswith(("    ", "\t"))
-        or lead.lstrip().startswith(">")
-    )
+    in_block = lead.startswith(("    ", "\t")) or lead.lstrip().startswith(">")
+    return in_fence(text, at) or in_span or in_block
 
 
 def split_printed_calls(text: str) -> tuple[str, list[Json]]:
@@ -2630,9 +2594,7 @@ def without_thoughts(text: str) -> str:
 
 def without_repetition(text: str) -> str:
     """Cuts a reply that ran in circles where its last words first stood."""
-    shape = text.translate(
-        str.maketrans("123456789", "0" * 9)
-    )  # a numbered list can repeat itself too
+    shape = text.translate(str.maketrans("123456789", "0" * 9))  # list numbers may go on rising
     ending = shape[-60:]
     return text[: shape.find(ending) + len(ending)] if shape.count(ending) > 4 else text
 
@@ -2918,11 +2880,8 @@ def replace_lines(text: str, old: str, new: str) -> str | None:
     first = haystack.count("\n", 0, at)
     actual = lines[first : first + len(quoted)]
     later = [(said, real) for said, real in zip(quoted[1:], actual[1:]) if said.strip()]
-    if (
-        later
-        and not indent_of(old)
-        and all(indent_of(said) == indent_of(real) for said, real in later)
-    ):
+    rest_is_exact = later and all(indent_of(said) == indent_of(real) for said, real in later)
+    if rest_is_exact and not indent_of(old):
         for side in filter(None, (quoted, wanted)):  # the quote began after the indentation
             side[0] = indent_of(actual[0]) + side[0]
     ending = "\r" if lines[min(first, len(lines) - 2)].endswith("\r") else ""
@@ -2936,11 +2895,8 @@ def replace_lines(text: str, old: str, new: str) -> str | None:
 
 def replace_piece(text: str, old: str, new: str, table: dict[int, int] | None = None) -> str | None:
     piece = with_endings_of(text, old)
-    at = (
-        only_place(text.translate(table), piece.translate(table))
-        if table
-        else only_place(text, piece)
-    )
+    haystack = text.translate(table) if table else text
+    at = only_place(haystack, piece.translate(table or {}))
     if at < 0:
         return None
     end = at + len(piece)
@@ -3124,9 +3080,8 @@ MAX_KEPT_FILES = 10_000  # in one scan
 SMALL_PROJECT_FILES = 2000  # up to here, every file is compared with git's copy byte for byte
 SMALL_PROJECT_BYTES = 32 * MIB
 
-Stamp = tuple[
-    int, int, int, int, int
-]  # any write changes it; a plain tuple, as there may be millions
+# Any write changes a stamp. It is a plain tuple because there may be millions.
+Stamp = tuple[int, int, int, int, int]
 MODE, SIZE, MODIFIED, CHANGED, INODE = range(5)
 stamp_of = operator.attrgetter("st_mode", "st_size", "st_mtime_ns", "st_ctime_ns", "st_ino")
 
@@ -3184,12 +3139,17 @@ def untracked_in(folder: Path) -> Callable[[], bytes | None]:
     return git(folder, "ls-files", "-oz", "--exclude-standard", *(f"-x{name}" for name in patterns))
 
 
+def outside(stamps: dict[str, Stamp], folders: tuple[str, ...]) -> dict[str, Stamp]:
+    if not folders:
+        return stamps
+    return {name: stamp for name, stamp in stamps.items() if not name.startswith(folders)}
+
+
 def stamps_of(folder: Path, names: Iterable[str]) -> dict[str, Stamp]:
     stamps: dict[str, Stamp] = {}
     links = []
-    handle = (
-        None if sys.platform == "win32" else os.open(folder, os.O_RDONLY)
-    )  # short paths are quick
+    # Paths relative to an open folder are quicker, but Windows opens none.
+    handle = None if sys.platform == "win32" else os.open(folder, os.O_RDONLY)
     base = os.path.join(folder, "") if handle is None else ""
     for name in names:
         try:
@@ -3208,12 +3168,7 @@ def stamps_of(folder: Path, names: Iterable[str]) -> dict[str, Stamp]:
             stamps |= stamps_of(folder, [f"{name.rstrip('/')}/{file}" for file in inner])
     if handle is not None:
         os.close(handle)
-    behind = tuple(links)  # a folder that became a link no longer holds its files
-    return (
-        {name: stamp for name, stamp in stamps.items() if not name.startswith(behind)}
-        if links
-        else stamps
-    )
+    return outside(stamps, tuple(links))  # a folder that became a link no longer holds its files
 
 
 def within_limits(names: Iterable[str], stamps: dict[str, Stamp]) -> list[str]:
@@ -3282,10 +3237,8 @@ class Watcher:
     def shown(self, names: Iterable[str]) -> list[str]:
         if self.places.root == self.places.project:
             return list(names)
-        return [
-            Path(os.path.relpath(self.root / name, self.places.project)).as_posix()
-            for name in names
-        ]
+        paths = (os.path.relpath(self.root / name, self.places.project) for name in names)
+        return [Path(path).as_posix() for path in paths]
 
     def has_git(self) -> bool:
         return self.root != home_folder() and os.path.exists(self.root / ".git")
@@ -3302,19 +3255,14 @@ class Watcher:
                 return
             if not self.scanned_at:
                 cure = f"If another user owns it, run: git config --global --add safe.directory {self.root}"
-                self.emit(
-                    Notice(
-                        f"git is missing or refuses this repository, so .gitignore is not read. {cure}"
-                    )
-                )
+                fact = "git is missing or refuses this repository, so .gitignore is not read."
+                self.emit(Notice(f"{fact} {cure}"))
         yield from walk(self.root)
 
     def current_stamps(self) -> dict[str, Stamp]:
         stamps = stamps_of(self.root, self.listing())
         if own := self.name_of(self.places.user_folder):
-            stamps = {
-                name: stamp for name, stamp in stamps.items() if not name.startswith(f"{own}/")
-            }
+            stamps = outside(stamps, (f"{own}/",))
         if not self.stamps.keys() <= stamps.keys():  # what is no longer listed may only be ignored
             links = [name for name, stamp in stamps.items() if stat.S_ISLNK(stamp[MODE])]
             stamps |= stamps_of(self.root, [*(self.stamps.keys() - stamps.keys()), *links])
@@ -3337,9 +3285,8 @@ class Watcher:
         is_small = len(stamps) <= SMALL_PROJECT_FILES
         is_small = is_small and sum(stamp[SIZE] for stamp in stamps.values()) <= SMALL_PROJECT_BYTES
         if differing is not None and not is_small:
-            skipped = re.findall(
-                rb"\0[^H][^\t]*\t([^\0]*)", b"\0" + self.index
-            )  # as assume-unchanged
+            # A tag other than H marks a file that git was told not to look at.
+            skipped = re.findall(rb"\0[^H][^\t]*\t([^\0]*)", b"\0" + self.index)
             doubted = {*names_in(differing), *map(os.fsdecode, skipped)}
             unsure = unsure.difference(self.tracked) | (unsure & doubted)
         self.stamps = stamps
@@ -3362,11 +3309,7 @@ class Watcher:
 
     def adopt_unveiled(self, suspects: set[str], stamps: dict[str, Stamp]) -> None:
         """A file that is no longer ignored was there before, so undo must not remove it."""
-        moved = {
-            self.stamps[name][INODE]
-            for name in suspects
-            if name not in stamps and name in self.stamps
-        }
+        moved = {self.stamps[name][INODE] for name in self.stamps.keys() - stamps.keys()}
         listed = [name for name in suspects if name in stamps and name not in self.stamps]
         old = [name for name in listed if stamps[name][CHANGED] < self.scanned_at - 20_000_000]
         self.compare({name for name in old if stamps[name][INODE] not in moved}, stamps)
@@ -3384,13 +3327,8 @@ class Watcher:
         return changes if is_known else []
 
     def compare(self, names: set[str], stamps: dict[str, Stamp]) -> list[Change]:
-        self.recall(
-            [
-                name
-                for name in names
-                if name in self.stamps and self.stamps[name] != stamps.get(name)
-            ]
-        )
+        known = names & self.stamps.keys()
+        self.recall([name for name in known if self.stamps[name] != stamps.get(name)])
         before = {name: self.version(name) for name in names}
         self.young -= names
         versions = self.read(names & stamps.keys(), stamps, {})
@@ -3425,16 +3363,17 @@ class Watcher:
                     self.young.add(name)
         return versions
 
+    def is_in_git(self, name: str) -> bool:
+        if name in self.written or name not in self.indexed:
+            return False
+        return name not in self.versions or self.versions[name].digest == self.indexed[name]
+
     def recall(self, names: list[str]) -> None:
         """Keeps what these files held, where only git has it. Its size shows whether git's copy is
         the same, or needs the CRLF that git took out."""
-        names = [name for name in names if name not in self.written and name in self.indexed]
-        names = [
-            name
-            for name in names
-            if name not in self.versions or self.versions[name].digest == self.indexed[name]
-        ]
-        names = within_limits(names, self.stamps)
+        names = within_limits(filter(self.is_in_git, names), self.stamps)
+        if not names:
+            return
         for name, blob in zip(names, blobs(self.root, [self.indexed[name] for name in names])):
             for data in () if blob is None else (blob, blob.replace(b"\n", b"\r\n")):
                 if len(data) == self.stamps[name][SIZE]:
@@ -3482,7 +3421,7 @@ class Journal:
         self.running = False  # a command has started, and what it did is not yet written down
         self.settled = False  # the turn was not cut short, or a later one checked its changes
         for record in json_lines(store.turns / name):
-            with contextlib.suppress(TypeError, ValueError):  # a damaged record
+            with contextlib.suppress(*DAMAGE):
                 self.apply(pick(dict, record))
 
     def apply(self, record: Json) -> None:
@@ -3507,11 +3446,9 @@ class Journal:
     def since_start(self, change: Change) -> Change:
         """From the turn's start, or from what the user saved in between, which undo must not drop."""
         earlier = self.changes.get(change.name)
-        return (
-            change._replace(before=earlier.before)
-            if earlier and earlier.after == change.before
-            else change
-        )
+        if earlier and earlier.after == change.before:
+            return change._replace(before=earlier.before)
+        return change
 
     def add(self, changes: list[Change]) -> None:
         self.record(changes=[self.since_start(change) for change in changes], running=False)
@@ -3637,7 +3574,9 @@ class History:
             raise Failure(
                 f"Nothing was undone: that turn began on {began_on}, and git is no longer there."
             )
-        folder = f"undone/{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
+        folder = (
+            f"undone/{journal.name.removesuffix('.jsonl')}"  # a second try adds to the same one
+        )
         undone = Undone([], [], self.store.folder / folder)
         earlier = dict(journal.displaced)
         for change, obstacle in self.take_back(list(journal.changes.values()), folder):
@@ -3687,6 +3626,8 @@ class History:
         if now and (not now.was_read() or (has_loss and not before)):
             return "it may be the only copy of a file that could not be kept"
         mode = before.mode if before else 0
+        if now and after and now.mode != after.mode:  # the user has changed it since
+            mode = stat.S_IFMT(mode) | stat.S_IMODE(now.mode)
         self.store.put_back(self.watcher.root / name, data, mode, f"{folder}/replaced/{name}")
         return ""
 
@@ -3725,6 +3666,7 @@ QUOTED = r"""(?s:'[^']*'|"(?:[^"\\]|\\.)*")"""
 # Strings, comments and imports. `require('assert').equal` is a use.
 NO_ASSERTION = rf"""(?!['"](node:)?assert['"]\)\.)(?<!assert){QUOTED}|#.*|console\.assert|import assert|assert ?="""
 SUBSTITUTION = r"[$<>]\((?:[^()]|\([^()]*\))*\)|`[^`]*`"
+# A comment or 2>&1, which are skipped; a word, perhaps after a redirection; or an operator.
 TOKEN = rf"""(?xs) (?<![^\s;]) \#[^\n]* | \d?[<>]&[\d-]
     | (?P<redirect> [\d&]?[<>]{{1,3}}\|? (?!\() [ \t]* )?
       (?P<word> (?: {SUBSTITUTION} | {QUOTED} | [^\s'"\\;&|()<>] | \\. )+ )
@@ -3883,9 +3825,7 @@ NO_TESTS = (
 )
 COUNT_WORDS = {
     "passed": word_set("passed passing pass"),
-    "failed": word_set(
-        "failed failing fail failures cancelled successes"
-    ),  # "unexpected successes"
+    "failed": word_set("failed failing fail failures cancelled successes"),  # unexpected ones
     "errors": word_set("error errors"),
     "skipped": word_set("skipped pending ignored xfailed"),
     "total": word_set("run"),
@@ -3931,15 +3871,11 @@ def stated_counts(lines: list[str]) -> Iterator[tuple[Counts, str]]:
             failed = [
                 row.rpartition("Failed: ")[2].strip(")") for row in lines if "(Wstat: " in row
             ]
-            yield (
-                Counts(total=int(ran[2]), failed=sum(map(int, filter(str.isdecimal, failed)))),
-                line,
-            )
+            failures = sum(map(int, filter(str.isdecimal, failed)))
+            yield Counts(total=int(ran[2]), failed=failures), line
         elif line.startswith("FAILED (") or (total and line.partition(" (")[0] == "OK"):
-            yield (
-                counts_in(line) + Counts(total=total),
-                f"Ran {total} test{'s' * (total != 1)}: {line}",
-            )
+            ran_line = f"Ran {total} test{'s' * (total != 1)}: " if total else ""
+            yield counts_in(line) + Counts(total=total), ran_line + line
             total = 0
         elif re.fullmatch(COUNTING_LINE, line):
             yield counts_in(line), line
@@ -4122,16 +4058,16 @@ def is_missing(command: Command, output: str) -> bool:
     return any(text in output for text in (*NO_RUNNER, f": No module named {command.words[0]}\n"))
 
 
+def is_test_run(command: Command, project: str) -> bool:
+    words = [word.replace(project, "") for word in command.words]  # its folder may be named so
+    return command.kind is not Kind.SCRIPT and names_a_test(words)
+
+
 def checks_and_tests(commands: list[Command], project: str) -> tuple[list[int], list[int]]:
     checks = [
         at for at, command in enumerate(commands) if command.kind not in (Kind.LOOK, Kind.WRITE)
     ]
-    named = [
-        at
-        for at in checks
-        if names_a_test([word.replace(project, "") for word in commands[at].words])
-    ]
-    return checks, [at for at in named if commands[at].kind is not Kind.SCRIPT]
+    return checks, [at for at in checks if is_test_run(commands[at], project)]
 
 
 def may_write(commands: list[Command], project: str) -> bool:
@@ -4179,13 +4115,10 @@ def check_in(line: str, ran: Ran, project: str) -> Check | None:
 def with_status_line(ran: Ran, check: Check | None) -> str:
     """A command's result. Its last line says at once if the call can be no receipt."""
     remark = ""
+    obvious = Ending.FAILED if ran.status else Ending.PASSED
     if ran.stopped:
         remark = f": {ran.stopped.value}"
-    elif (
-        check
-        and check.ending is not Ending.PASSED
-        and not (ran.status and check.ending is Ending.FAILED)
-    ):
+    elif check and check.ending not in (obvious, Ending.PASSED):
         remark = f", but `{brief(check.command.text, 60)}` {check.ending.value}"
     return f"{ran.output.rstrip()}\n[exit status {ran.status}{remark}]".lstrip("\n")
 
@@ -4200,6 +4133,7 @@ SOURCE_ENDINGS = word_set("py js jsx mjs ts tsx rs go java kt c h cc cpp cs rb p
 BUILD_FOLDERS = word_set("dist build out coverage htmlcov")
 TEST_PATH = r"""(?x) (^|/) ([Tt]ests?/|__tests__/|specs?/|test[_-]|conftest\.|tests?\.\w+$)
     | [._-](tests?|spec)\.[^/]*$ | [a-z]Tests?\.\w+$"""
+# The label and its colon at the start of a line or a sentence, in any markdown; or as a heading.
 LABEL = r"""(?imx) (?: ^(?:[^\w\n]|_)* | (?<=[.!:\u2010-\u2bff\ufe0f])\ +[*_`]* | \ \( )
     {} (?:\ \(\w+\))? [*_`]*[ \t]* (?: : (?:[*_]+(?=\s)|\*\*)? | (?<=\#\ Receipt)$ )"""
 NOTHING = word_set("none n/a not")  # as in `Receipt: not needed`
@@ -4255,9 +4189,7 @@ def readings(offer: str, line: str) -> Iterator[list[str]]:
             rows = [row.strip() for row in fenced[1:] or fenced]
             yield [row for row in rows if row.strip(".…") and row[:2] != "$ " and row != line]
     if rest and (quote.startswith(("$ ", "- Command")) or quote.strip("`: ") in line):
-        yield from readings(
-            rest.strip().partition("\n")[0], line
-        )  # the output is under its command
+        yield from readings(rest.strip().partition("\n")[0], line)  # the output, under it
     bare = quote.removeprefix("- ").removeprefix("Output: ").strip("*_`'\"“”‘’<> \t")
     spans = [span for mark in ("`", '"', "**") for span in quote.split(mark)[1:-1:2][::-1]]
     without_remark = bare.partition(" (")[0].rstrip(" ✅✓").rpartition(" → ")[2]
@@ -4299,11 +4231,8 @@ class Run(NamedTuple):
 
     def blames(self, scratch: Path) -> bool:
         """Whether its failures were those of a scratch test, which has been removed since."""
-        failures = [
-            row
-            for row in self.output.split("\n")
-            if row.startswith(("FAILED ", "FAIL:", "ERROR")) and "=" not in row[:20]
-        ]
+        rows = [row for row in self.output.split("\n") if not row.startswith("FAILED (")]
+        failures = [row for row in rows if row.startswith(("FAILED ", "FAIL:", "ERROR"))]
         word = rf"(?<![\w-])({re.escape(scratch.name)}|{re.escape(scratch.stem)}\.[A-Z])"
         texts = failures or [self.name]
         return all(re.search(word, text) for text in texts)
@@ -4386,24 +4315,21 @@ class Ledger:
         return [change for change in changes if not alike(change.before, change.after)]
 
     def differing(self, one: Files, other: Files) -> list[str]:
-        names = [
-            name
-            for name, first in self.first.items()
-            if not alike(one.get(name, first), other.get(name, first))
-        ]
-        return [name for name in names if not is_prose(name)]
+        one = self.first | one
+        other = self.first | other
+        return [name for name in one if not alike(one[name], other[name]) and not is_prose(name)]
+
+    def changed_texts(self, ending: str = "") -> Iterator[str]:
+        for name, _, after in self.changed():
+            if name.endswith(ending) and not is_prose(name):
+                yield self.watcher.text(after) or ""
 
     def was_scratch(self, name: str) -> bool:
         """This turn created it and removed it again, and no changed file mentions it."""
         if self.first[name] or self.now[name]:
             return False
         word = rf"\b{re.escape(Path(name).stem)}\b"
-        texts = (
-            self.watcher.text(change.after)
-            for change in self.changed()
-            if not is_prose(change.name)
-        )
-        return not any(re.search(word, text or "") for text in texts)
+        return not any(re.search(word, text) for text in self.changed_texts())
 
     def stale(self, saw: Files) -> list[str]:
         return [name for name in self.differing(saw, self.now) if not self.was_scratch(name)]
@@ -4417,12 +4343,7 @@ class Ledger:
         names = (
             name.removeprefix(folder) for name in self.watcher.stamps if name.startswith(folder)
         )
-        rust = (
-            self.watcher.text(change.after)
-            for change in self.changed()
-            if change.name.endswith(".rs")
-        )
-        return any(map(is_test_file, names)) or any("#[test]" in (text or "") for text in rust)
+        return any(map(is_test_file, names)) or "#[test]" in "".join(self.changed_texts(".rs"))
 
     def red(self) -> list[Run]:
         """Test runs that counted failures on the final files, and have not passed since."""
@@ -4452,12 +4373,8 @@ class Ledger:
                 continue
             between = self.differing(other.saw, run.saw or {})
             was_red = other.check.ending is Ending.FAILED and not other.check.is_missing
-            if (
-                was_red
-                and between
-                and not any(map(is_test_file, between))
-                and run.counts.skipped <= other.counts.skipped
-            ):
+            same_tests = not any(map(is_test_file, between))
+            if was_red and between and same_tests and run.counts.skipped <= other.counts.skipped:
                 return True
         return False
 
@@ -4469,11 +4386,8 @@ def repeats(run: Run, earlier: Run) -> bool:
 def rule_quote(ledger: Ledger, offers: list[str]) -> Iterator[tuple[Run, str]]:
     """1. The calls that hold the quote, each with the line: checks first, then the newest."""
     for run in sorted(reversed(ledger.runs), key=lambda run: not run.check):
-        found = (
-            quoted_line(reading, run.output)
-            for offer in offers[::-1]
-            for reading in readings(offer, run.line)
-        )
+        every_reading = itertools.chain(*(readings(offer, run.line) for offer in offers[::-1]))
+        found = (quoted_line(reading, run.output) for reading in every_reading)
         if line := next(filter(None, found), ""):
             yield run, line
 
@@ -4495,8 +4409,7 @@ def rule_passed(_: Ledger, run: Run) -> Outcome | None:
     """3. It passed."""
     if run.check and run.check.ending is not Ending.PASSED:
         return rejection(
-            f"`{brief(run.name, 60)}` {run.check.ending.value}",
-            "Mend that and run it again.",
+            f"`{brief(run.name, 60)}` {run.check.ending.value}", "Mend that and run it again."
         )
     return None
 
@@ -4683,7 +4596,7 @@ def weight_of(steps: list[Step]) -> float:
 
 
 def latest_prompt(steps: list[Step]) -> Step:
-    return next(step for step in reversed(steps) if step.author == USER)
+    return [step for step in steps if step.author == USER][-1]
 
 
 def wire_items(steps: list[Step], identity: str) -> list[Json]:
@@ -4847,7 +4760,7 @@ def load_session(places: Places, session_id: str, emit: Emit) -> Session:
             f"{path} is damaged or was written by a newer codehamr. Update, or move the file away."
         )
     for record in json_lines(path):
-        with contextlib.suppress(LookupError, TypeError, ValueError, AttributeError, StopIteration):
+        with contextlib.suppress(*DAMAGE):
             session.apply(record)  # a damaged record costs only itself
     session.steps = list(itertools.dropwhile(lambda step: step.author != USER, session.steps))
     return session
@@ -4949,11 +4862,8 @@ class Context:
             sizes = (
                 f"about {self.tokens([prompt]):,} tokens, and the window of {self.server.window:,}"
             )
-            cure = (
-                RAISE_WINDOW
-                if self.server.window < self.server.profile.window
-                else "Or raise context_size."
-            )
+            is_servers = self.server.window < self.server.profile.window
+            cure = RAISE_WINDOW if is_servers else "Or raise context_size."
             raise Failure(
                 f"The prompt and instructions need {sizes} must also hold a reply.\nShorten them. {cure}"
             )
@@ -5112,13 +5022,8 @@ class Tools:
         if check and is_pinned:
             check = check._replace(is_test=True)
         run = self.ledger.record(line, ran, check, changes)
-        self.keep(
-            [
-                change
-                for change in changes
-                if not change.after or change.name not in self.ledger.byproducts
-            ]
-        )
+        reports = self.ledger.byproducts
+        self.keep([change for change in changes if not change.after or change.name not in reports])
         return run, ran
 
     def notice_users_changes(self) -> bool:
@@ -5161,11 +5066,7 @@ class Tools:
                 f"There is no {file}. Give a path relative to the project, such as {file.name}."
             )
         nearest = nearest_path(file, self.project)
-        hint = (
-            f"Did you mean {nearest}?"
-            if nearest
-            else "Check the path, or create it with write_file."
-        )
+        hint = f"Did you mean {nearest}?" if nearest else "Check the path, or use write_file."
         raise Failure(f"{shown}: No such file. {hint}")
 
     def rules_over(self, file: Path) -> str:
@@ -5220,9 +5121,7 @@ class Tools:
         finally:
             changes = self.watcher.scan_files([name])
             self.ledger.note(changes, by_tool=True)
-            self.keep(
-                changes or [Change(name, old, old)]
-            )  # which corrects the journal after a failure
+            self.keep(changes or [Change(name, old, old)])  # or the write failed
 
 
 # ==== 25 Loop ====
@@ -5449,11 +5348,8 @@ class Turn:
         if outcome.status is Status.VERIFIED:  # the check has covered those too
             changed |= {change.name: change for change in self.inherited()}
         verdict = verdict_of(self.ledger, outcome, sorted(changed.values()))
-        return (
-            verdict._replace(check=self.pinned.line)
-            if self.pinned.line and outcome.run
-            else verdict
-        )
+        is_pinned = self.pinned.line and outcome.run
+        return verdict._replace(check=self.pinned.line) if is_pinned else verdict
 
 
 class Agent:
@@ -5474,11 +5370,10 @@ class Agent:
         self.first_choice = Choice(self.config.active, options.model, url, by_user=False)
         if options.model in self.config.profiles:
             self.first_choice = Choice(options.model, "", url)
-        session = (
-            self.new_session()
-            if options.resume is None
-            else load_session(self.places, options.resume, self.emit)
-        )
+        if options.resume is None:
+            session = self.new_session()
+        else:
+            session = load_session(self.places, options.resume, self.emit)
         self.context = Context(session, self.server_for(self.first_choice, self.config), self.emit)
         self.history = History(session.id, self.watcher)
 
@@ -5772,7 +5667,7 @@ class Plain:
             self.open_line = stream
 
     def read_line(self, label: str) -> str:
-        put(sys.stdout, f"{printable(label)} ")
+        put(sys.stdout, printable(label))
         line = "" if self.has_ended else sys.stdin.readline()
         if not line:
             put(sys.stdout, "\n")
@@ -5802,28 +5697,22 @@ class Plain:
         while sys.stdin.isatty():
             if self.discard_typing():
                 self.read_line(
-                    "A question is waiting. What you were typing is dropped; press Enter:"
+                    "A question is waiting. What you were typing is dropped; press Enter: "
                 )
-            answer = (
-                getpass.getpass(f"{question.text} ")
-                if question.secret
-                else self.read_line(question.wording())
-            )
+            read = getpass.getpass if question.secret else self.read_line
+            answer = read(f"{question.wording()} ")
             if question.accepts(answer.strip()):
                 return answer.strip()
-        answer = self.read_line(question.wording())
+        answer = self.read_line(f"{question.wording()} ")
         if not question.accepts(answer):
-            self.emit(
-                Notice(
-                    "The piped line is no answer, so no more are read. To send piped text, add -p."
-                )
-            )
+            fact = "The piped line is no answer, so no more are read."
+            self.emit(Notice(f"{fact} To send piped text, add -p."))
             self.has_ended = True  # it is data, and a later line of it must not approve anything
             raise EOFError
         return answer
 
     def read_entry(self) -> Entry:
-        return Entry(self.read_line(">").strip(), sys.stdin.isatty())
+        return Entry(self.read_line("> ").strip(), sys.stdin.isatty())
 
     def take_steering(self) -> list[str]:
         return []
@@ -6077,11 +5966,8 @@ class Editor:
     def climb(self, rows_down: int, width: int) -> None:
         spots = self.layout(width)
         row, column, _ = spots[self.at]
-        places = [
-            at
-            for at, spot in enumerate(spots)
-            if spot.row == row + rows_down and spot.column <= column
-        ]
+        in_row = [at for at, spot in enumerate(spots) if spot.row == row + rows_down]
+        places = [at for at in in_row if spots[at].column <= column]
         back = self.recalled - rows_down
         if places:
             self.at = places[-1]
@@ -6093,11 +5979,10 @@ class Editor:
 
     def tab(self) -> None:
         """A sole completion is taken, so that the next Tab goes on from it."""
-        self.cycle = (
-            self.cycle[1:] + self.cycle[:1]
-            if len(self.cycle) > 1
-            else self.complete(self.text[: self.at])
-        )
+        if len(self.cycle) > 1:
+            self.cycle.append(self.cycle.pop(0))
+        else:
+            self.cycle = list(self.complete(self.text[: self.at]))
         if self.cycle:
             self.replace(0, self.at, self.cycle[0])
 
@@ -6433,6 +6318,9 @@ class Desk:
             self.queued = self.steering + self.queued
             self.steering = []
 
+    def is_asking(self) -> bool:
+        return self.focus in (Focus.ASKING, Focus.ANSWERING)
+
     def reply(self, entry: Entry | None) -> None:
         self.wish.replies.put(entry)
         self.focus = Focus.BUSY
@@ -6520,7 +6408,7 @@ class Desk:
         for label, entries in (("steering", self.steering), ("queued", self.queued)):
             shown = (self.draft.unfolded(entry.text, as_labels=True) for entry in entries)
             rows += [[("dim", f"{label}: {brief(text, canvas.width)}")] for text in shown]
-        if self.wish.question and self.focus in (Focus.ASKING, Focus.ANSWERING):
+        if self.wish.question and self.is_asking():
             rows += wrapped(
                 [("yellow bold" if is_answering else "dim", self.wish.question.wording())],
                 canvas.width,
@@ -6683,8 +6571,9 @@ class Terminal:
         ):
             self.press(key, text)
         self.transcript.flow()
-        is_asking = self.desk.focus in (Focus.ASKING, Focus.ANSWERING)
-        rows = self.transcript.live_rows() + self.meter.rows(is_asking) + self.desk.rows()
+        rows = (
+            self.transcript.live_rows() + self.meter.rows(self.desk.is_asking()) + self.desk.rows()
+        )
         self.draw([*rows, self.desk.footer(self.meter.status())])
         if self.is_closing:
             self.ring()
@@ -6713,10 +6602,7 @@ class Terminal:
     def press(self, key: Key, text: str) -> None:
         if key is Key.SUSPEND:
             return self.signal_agent(signal.SIGTSTP)
-        if key is Key.REDRAW and self.desk.focus in (
-            Focus.BUSY,
-            Focus.READY,
-        ):  # what is asked about stays
+        if key is Key.REDRAW and not self.desk.is_asking():  # what is asked about stays
             put(sys.stdout, self.canvas.code["clear"])
         self.desk.press(key, text)
         self.desk.hand_out()
@@ -6798,17 +6684,11 @@ def session_label(path: Path, session_id: str, places: Places) -> str:
             if not session.title or line.startswith(
                 (b'{"type": "verdict"', b'{"type": "step", "author": "user"')
             ):
-                with contextlib.suppress(
-                    LookupError, TypeError, ValueError, AttributeError, StopIteration
-                ):
+                with contextlib.suppress(*DAMAGE):
                     session.apply(parse_json(line))
     date = time.strftime("%Y-%m-%d %H:%M", time.localtime(path.stat().st_mtime))
     status = pick(str, session.verdict, "status") or "cut short"
-    return (
-        f"{date}  {session_id[-4:]}  {status:10}  {brief(session.title, 38)}"
-        if session.title
-        else ""
-    )
+    return session.title and f"{date}  {session_id[-4:]}  {status:10}  {brief(session.title, 38)}"
 
 
 class Chooser:
@@ -6917,11 +6797,8 @@ class Chooser:
             others = (profiles.get(name, fields) for profiles in layers.values())
             return all(other | {"llm": ""} == fields | {"llm": ""} for other in others)
 
-        name = next(
-            filter(
-                is_free, itertools.chain([wanted], (f"{wanted}-{n}" for n in itertools.count(2)))
-            )
-        )
+        numbered = (f"{wanted}-{number}" for number in itertools.count(2))
+        name = next(filter(is_free, itertools.chain([wanted], numbered)))
         for path, profiles in layers.items():
             if name in profiles:
                 self.save(path, ["models", name, "llm"], fields["llm"])
@@ -7046,9 +6923,7 @@ class Conversation:
         )
         if session.steps[-1].role == "assistant":
             self.say(brief(session.steps[-1].items[-1]["content"], 400))
-        with contextlib.suppress(
-            LookupError, TypeError, ValueError, AttributeError
-        ):  # none, or damaged
+        with contextlib.suppress(*DAMAGE):  # none, or damaged
             fields = {
                 key: value for key, value in session.verdict.items() if key in Verdict._fields
             }
@@ -7125,13 +7000,7 @@ class Conversation:
         for name, before, after in sorted(self.agent.history.latest().changes.values()):
             rows = watcher.diff(Change(name, before, after))
             what = "created" if not before else "removed" if not after else "changed"
-            remark = (
-                ", binary or not kept"
-                if rows is None
-                else ""
-                if rows or what != "changed"
-                else ", in its mode"
-            )
+            remark = ", binary or not kept" if rows is None else ""
             self.say(f"{watcher.shown([name])[0]} ({what}{remark})")
             self.front.emit(Diff(rows or [], asks=True))
 
@@ -7142,10 +7011,8 @@ class Conversation:
         )
         if undone.left:
             self.front.emit(Notice("Left alone:\n" + "\n".join(undone.left)))
-        for folder, what in (
-            ("replaced", "What this replaced"),
-            ("earlier", "What the others held before"),
-        ):
+        copies = {"replaced": "What this replaced", "earlier": "What could not be put back"}
+        for folder, what in copies.items():
             if (undone.aside / folder).exists():
                 self.say(f"{what} is kept for {KEEP_DAYS} days in {undone.aside / folder}")
 
@@ -7153,27 +7020,21 @@ class Conversation:
         places = self.agent.places
         files = session_files(places)
         files.pop(self.agent.session.id, None)
-        ids = {
-            session_label(path, session_id, places): session_id
-            for session_id, path in files.items()
-        }
+        ids = {session_label(path, name, places): name for name, path in files.items()}
         ids.pop("", None)
         if not ids:
             raise Failure("This project has no other session.")
-        if (
-            chosen := query
-            if query in files
-            else ids.get(choose(self.front, "session", list(ids), query))
-        ):
+        chosen = query
+        if query not in files:
+            chosen = ids.get(choose(self.front, "session", list(ids), query), "")
+        if chosen:
             self.agent.open(load_session(places, chosen, self.agent.emit))
             self.recap()
             self.agent.context.show_gauge()
 
     def clear(self, _: str) -> None:
         self.agent.open(self.agent.new_session())
-        self.agent.session.record(
-            {"type": "cleared"}
-        )  # so that --resume does not bring the old one back
+        self.agent.session.record({"type": "cleared"})  # or --resume would bring the old one
         self.agent.context.show_gauge()
         self.history.clear()
         for path in self.agent.places.private_files("history"):
@@ -7182,20 +7043,14 @@ class Conversation:
 
     def cost(self, _: str) -> None:
         totals = self.agent.session.totals
-        billed = (
-            f"{dollars(totals['cost'])} billed"
-            if totals["cost"]
-            else "the server has reported no cost"
-        )
+        cost = totals["cost"]
+        billed = f"{dollars(cost)} billed" if cost else "the server has reported no cost"
         self.say(
             f"{totals['input_tokens']:,} tokens in, {totals['output_tokens']:,} out; {billed}."
         )
 
     def help(self, _: str) -> None:
-        rows = [
-            f"{name} {command.usage}".ljust(28) + command.purpose
-            for name, command in self.commands.items()
-        ]
+        rows = [f"{name + ' ' + it.usage:28}{it.purpose}" for name, it in self.commands.items()]
         self.say("\n".join([*rows, KEY_HELP]))
 
     def exit(self, _: str) -> NoReturn:
@@ -7324,11 +7179,9 @@ def handle_signals(front: Front | Headless) -> None:
 
 
 def start_agent(options: Options, front: Front | Headless) -> Agent:
-    handle_signals(front)
-    for name in (
-        LATE_IMPORTS if FROZEN else ()
-    ):  # once a binary is replaced, it can import nothing more
-        __import__(name)
+    if FROZEN:  # once a binary is replaced, it can import nothing more
+        for name in LATE_IMPORTS:
+            __import__(name)
     try:
         import yaml  # noqa: F401
     except ImportError:
