@@ -2,6 +2,7 @@
 
 import os
 import re
+import select
 import signal
 import socket
 import subprocess
@@ -11,7 +12,7 @@ import threading
 import pytest
 
 from project import ANSWER, CLAIM, FIX, GIVE_UP, GREEN, RUN_TEST, SCRIPT, Result, wait_until
-from server import Reply, bash, read, refusal, say
+from server import Reply, bash, read, refusal, say, write
 
 VERDICT_FIELDS = "status reason check receipt red_green changed tests_changed still_red input_tokens output_tokens cost"
 
@@ -26,14 +27,22 @@ def test_version_needs_no_config_and_creates_none(project):
 
 def test_help_names_every_option(project):
     result = project.run(flags="-h", prompt="")
-    options = "--print --json --check --model --resume --yolo --readonly --max-steps --update --version"
+    options = "--print --json --check --model --resume --session --yolo --readonly --max-steps --update --version"
     assert result.code == 0
     assert [option for option in options.split() if option not in result.out] == []
 
 
 @pytest.mark.parametrize(
     "flags",
-    ["-p", "-p ' '", "-p --yolo --readonly hi", "-p --max-steps 0 hi", "-p --max-steps many hi", "-p --yol hi"],
+    [
+        "-p",
+        "-p ' '",
+        "-p --yolo --readonly hi",
+        "-p --max-steps 0 hi",
+        "-p --max-steps many hi",
+        "-p --yol hi",
+        "-p --resume --session x hi",
+    ],
 )
 def test_wrong_usage_exits_2_with_one_line(project, server, flags):
     result = project.run(flags=flags, prompt="")
@@ -52,6 +61,7 @@ def test_json_ends_in_a_verdict_even_after_wrong_usage(project, flags):
     [
         ([FIX, RUN_TEST, CLAIM], "verified", 0),
         ([ANSWER], "unchanged", 0),
+        ([write("README.md", "Shop\n"), ANSWER], "docs", 0),
         ([FIX, GIVE_UP], "unverified", 3),
         ([FIX, refusal(401, "no")], "error", 1),
     ],
@@ -60,7 +70,7 @@ def test_each_status_has_its_exit_code_and_a_whole_verdict(project, steps, statu
     result = project.run(*steps)
     assert (result.code, result.verdict["status"]) == (code, status)
     assert set(result.verdict) >= set(VERDICT_FIELDS.split())
-    assert result.verdict["changed"] == ["shop.py"] * (FIX in steps)
+    assert result.verdict["changed"] == ["shop.py"] * (FIX in steps) + ["README.md"] * (status == "docs")
     assert [event["type"] for event in result.events].count("verdict") == 1
 
 
@@ -98,9 +108,19 @@ def test_piped_input_is_added_to_the_prompt(project, server, prompt, piped, part
     assert re.fullmatch(".*".join(map(re.escape, parts)), item["content"].strip(), re.S)
 
 
+def test_a_silent_stdin_is_named_on_stderr_and_still_read(project, server):
+    with project.start(ANSWER, stdin=subprocess.PIPE) as process:
+        assert select.select([process.stderr], [], [], 30)[0]
+        notice = process.stderr.readline().decode()
+        assert not server.hits
+        out, err = process.communicate(b"late input", timeout=30)
+    assert "waiting" in notice and "/dev/null" in notice and "waiting" not in err.decode()
+    assert Result(process.returncode, out.decode(), "").verdict["status"] == "unchanged"
+    assert server.requests[0]["input"][0]["content"].endswith("late input")
+
+
 @pytest.mark.parametrize(
-    ("flags", "prompt"),
-    [("-p what is this", "what is this"), ("hi -p", "hi"), ("-p -- '--x fails'", "--x fails")],
+    ("flags", "prompt"), [("-p what is this", "what is this"), ("hi -p", "hi"), ("-p -- '--x fails'", "--x fails")]
 )
 def test_the_prompt_may_stand_anywhere(project, server, flags, prompt):
     assert project.run(ANSWER, flags=flags, prompt="").code == 0

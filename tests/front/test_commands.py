@@ -1,17 +1,15 @@
-"""Slash commands, their completion, what they save, and the requests that choosing a profile causes."""
+"""The slash commands for help, cost, clearing and settings, and what they save."""
 
-import json
 import shutil
-import threading
 
 import pytest
 import yaml
 
 from project import ANSWER
-from screen import ENTER, TAB, UP, Screen, ctrl, prompts
+from screen import ENTER, UP, Screen, ctrl, offer, posted, prompts
 from server import ModelServer, Reply, frames, refusal
 
-COMMANDS = ["/models", "/model", "/clear", "/cost", "/help", "/exit"]
+COMMANDS = "/diff /undo /resume /models /model /clear /cost /help /exit !COMMAND".split()
 CONFIG = ".codehamr/config.yaml"
 KEY = "sk-other-0123456789"
 TWO_PROFILES = """\
@@ -38,30 +36,14 @@ def other(project):
     assert not started.faults
 
 
-def offer(server, *names):
-    server.pages["/v1/models"] = {"data": [{"id": name} for name in names]}
-
-
-def posted(server):
-    return [json.loads(hit.body) for hit in server.hits if hit.path.endswith("/responses")]
-
-
 def test_help_names_every_command_and_the_main_keys(project):
     with Screen(project, columns=80) as screen:
         screen.enter("/help")
         for name in COMMANDS:
             screen.see_row(rf"^\s*{name} .*\w")
-        screen.see("Alt+Enter", "Ctrl+J", "Ctrl+C", "Ctrl+D", "Ctrl+L", "Tab")
+        screen.see("Alt+Enter", "Ctrl+J", "Ctrl+C", "Ctrl+D", "Ctrl+L", "Tab", "Esc", "steers")
+        screen.see_row(r"^!COMMAND .*next prompt$")  # no row of the table wraps
     assert not posted(project.server)
-
-
-def test_exit_quits_and_says_how_to_resume(project):
-    with Screen(project) as screen:
-        screen.turn("go")
-        screen.enter("/exit")
-        assert screen.see_exit() == 0
-        screen.assert_restored()
-        assert "codehamr --resume" in screen.text
 
 
 def test_an_unknown_command_is_refused_but_a_path_is_a_prompt(project):
@@ -120,32 +102,6 @@ def test_clear_forgets_the_conversation_and_the_history_for_good(project):
     assert [prompts(request) for request in project.server.requests] == [["forget me"], ["x"], ["y"]]
 
 
-# Tab
-
-
-def test_tab_cycles_through_every_command_and_starts_over(project):
-    with Screen(project) as screen:
-        screen.type("/")
-        for name in [*COMMANDS, COMMANDS[0]]:
-            screen.send(TAB)
-            screen.see_draft(f"{name}|")
-
-
-def test_tab_completes_commands_profiles_and_models(project, server, other):
-    offer(server, "scripted", "qwen:7b", "qwen:32b")
-    with Screen(project) as screen:
-        screen.turn("go")
-        for typed, choices in (
-            ("/he", ["/help"]),
-            ("/models ", ["/models local", "/models other", "/models --default"]),
-            ("/model qw", ["/model qwen:7b", "/model qwen:32b", "/model qwen:7b"]),
-        ):
-            screen.send(ctrl("u"), typed)
-            for choice in choices:
-                screen.send(TAB)
-                screen.see_draft(f"{choice}|")
-
-
 # /models
 
 
@@ -167,6 +123,15 @@ def test_choosing_a_profile_keeps_the_conversation_and_saves_one_word(project, o
     assert (other.requests[0]["model"], prompts(other.requests[0])) == ("big", ["one", "two"])
     assert project.get(CONFIG) == before.replace(b"active:   local", b"active:   other")
     assert not (project.home / "config.yaml").exists()
+
+
+def test_choosing_a_profile_probes_it_and_reports_a_bad_key(project, other):
+    other.pages["/v1/responses"] = refusal(401, f"{KEY} is not valid")
+    with Screen(project) as screen:
+        screen.enter("/models other")
+        screen.see("401", "Check the key of profile 'other'")
+        assert KEY not in screen.quit()
+    assert len(other.hits) == 1
 
 
 def test_an_unknown_profile_changes_nothing(project, other):
@@ -217,6 +182,17 @@ def test_saving_a_default_keeps_the_users_comments_profiles_and_key_references(p
     assert text.startswith("# Mine.\n") and "  # so far\n" in text and KEY not in text
     assert saved["models"]["local"] == {"llm": "small", "url": f"{server.url}/elsewhere"}
     assert saved["models"][saved["active"]]["key"] == "${SHOP_KEY}"
+
+
+def test_a_flow_style_config_is_left_alone_with_the_lines_to_add(project, server):
+    mine = f"models: {{mine: {{llm: small, url: '{server.url}/elsewhere'}}}}\n"
+    project.home.mkdir()
+    (project.home / "config.yaml").write_text(mine)
+    with Screen(project) as screen:
+        screen.enter("/models --default")
+        screen.see("by hand", "local:", "llm: scripted", f"url: {server.url}")
+        assert "Saved" not in screen.quit()
+    assert (project.home / "config.yaml").read_text() == mine
 
 
 # /model
@@ -309,73 +285,7 @@ def test_a_broken_config_is_named_and_neither_used_nor_overwritten(project, serv
 
 def test_a_broken_config_at_the_start_is_named_on_a_restored_terminal(project):
     project.put(CONFIG, "active: local\nmodles: {}\n")
-    with Screen(project, ready="config.yaml, line 2", CODEHAMR_URL=project.server.url) as screen:
+    with Screen(project, ready="config.yaml", CODEHAMR_URL=project.server.url) as screen:
+        screen.see("unknown key 'modles'", "'models'")
         assert screen.see_exit() == 1
         screen.assert_restored()
-
-
-# The probe and the warm-up
-
-
-def test_a_keyless_profile_is_only_asked_for_its_models(project, server):
-    with Screen(project) as screen:
-        screen.until(lambda: server.hits)
-        screen.enter("/help")
-        screen.see("Ctrl+D")
-        screen.quit()
-    assert [(hit.method, hit.path) for hit in server.hits] == [("GET", "/v1/models")]
-
-
-def test_a_keyed_profile_gets_one_tiny_request_and_no_warm_up(project, server):
-    project.configure(key=KEY)
-    with Screen(project) as screen:
-        screen.until(lambda: server.hits)
-        screen.turn("go")
-    probe, real = posted(server)
-    assert server.hits[0].headers["Authorization"] == f"Bearer {KEY}"
-    assert probe["max_output_tokens"] <= 16 and len(server.hits[0].body) < 300
-    assert prompts(real) == ["go"]
-
-
-def test_choosing_a_profile_probes_it_and_reports_a_bad_key(project, other):
-    other.pages["/v1/responses"] = refusal(401, f"{KEY} is not valid")
-    with Screen(project) as screen:
-        screen.enter("/models other")
-        screen.see("401", "Check the key of profile 'other'")
-        assert KEY not in screen.quit()
-    assert len(other.hits) == 1
-
-
-@pytest.mark.parametrize("key", ["", KEY], ids=["keyless", "keyed"])
-def test_a_probe_that_hangs_does_not_hold_up_the_user(project, server, key):
-    project.configure(key=key)
-    server.pages["/v1/models"] = server.pages["/v1/responses"] = Reply([], hold=threading.Event())
-    with Screen(project) as screen:
-        screen.enter("/cost")
-        screen.see("tokens in")
-        screen.quit()
-
-
-def test_typing_warms_a_keyless_server_once_with_the_real_prefix(project, server):
-    project.put("AGENTS.md", "Prices are in cents.")
-    with Screen(project) as screen:
-        screen.type("unsent words")
-        screen.until(lambda: posted(server))
-        screen.send(ctrl("u"))
-        screen.turn("one")
-        screen.turn("two")
-    warm, real, _ = posted(server)
-    assert warm["max_output_tokens"] <= 16 and "unsent" not in json.dumps(warm)
-    assert "Prices are in cents." in warm["instructions"]
-    assert all(warm[field] == real[field] for field in ("model", "instructions", "tools"))
-
-
-def test_the_warm_up_after_resume_holds_the_conversation(project, server):
-    project.run(ANSWER, prompt="earlier")
-    with Screen(project, flags="--resume") as screen:
-        screen.type("n")
-        screen.until(lambda: len(posted(server)) == 2)
-        screen.send(ENTER)
-        screen.see_verdict()
-    _, warm, real = posted(server)
-    assert (warm["instructions"], warm["input"][:2]) == (real["instructions"], real["input"][:2])

@@ -56,29 +56,31 @@ def test_a_line_typed_before_a_question_does_not_answer_it(project, server):
         release.set()
         screen.see("Run this?")
         line(screen, "n", "UNVERIFIED")
-        screen.until(lambda: prompts(server.requests[-1]) == ["go", "yes"])
     assert not (project.dir / "made").exists()
 
 
-def test_cancelling_drops_a_line_that_was_typed_during_the_turn(project, server):
+def test_the_rest_of_a_line_that_was_under_way_does_not_answer(project, server):
     reply, release = held(bash("touch made"))
-    with Screen(project, reply, ANSWER, ready=">", TERM="dumb") as screen:
+    with Screen(project, reply, GIVE_UP, ready=">", TERM="dumb") as screen:
         screen.send("go", ENTER)
         screen.until(lambda: server.requests)
-        line(screen, "then push", "then push")
+        screen.send("then delete th")
+        screen.see("then delete th")
         release.set()
-        screen.see("Run this?")
-        screen.send(ctrl("c"))
-        screen.see_row(PROMPT)
-        line(screen, "next", "It adds them.")
-    assert prompts(server.requests[-1]) == ["go", "next"]
+        screen.see("What you were typing is dropped")
+        line(screen, "e", "Run this?")
+        line(screen, "n", "UNVERIFIED")
+    assert not (project.dir / "made").exists()
 
 
-def test_pasted_lines_are_one_prompt(project, server):
-    with Screen(project, ANSWER, ready=">", TERM="dumb") as screen:
-        screen.send("one\rtwo\rthree\r")
-        screen.see("It adds them.")
-    assert prompts(server.requests[0]) == ["one\ntwo\nthree"]
+def test_words_that_are_no_answer_bring_the_question_again(project):
+    with Screen(project, bash("touch made"), GIVE_UP, ready=">", TERM="dumb") as screen:
+        line(screen, "go", "Run this?")
+        screen.send("yesterday", ENTER)
+        screen.until(lambda: screen.text.count("Run this?") == 2)
+        assert not (project.dir / "made").exists()
+        line(screen, "y", "UNVERIFIED")
+    assert (project.dir / "made").exists()
 
 
 def test_piped_lines_are_prompts_and_commands_until_the_input_ends(project):

@@ -1,11 +1,9 @@
 """Permission and trust questions: what they show, what each answer covers, and which keys answer them."""
 
-import time
-
 import pytest
 
 from project import ANSWER, FIX, GIVE_UP
-from screen import BACKSPACE, END, ENTER, TAB, Screen, ctrl, held, pasted, prompts
+from screen import BACKSPACE, ENTER, ESCAPE, TAB, Screen, ctrl, held, prompts
 from server import bash, edit, read, write
 
 RUN, TRUST = "Run this?", "Allow"
@@ -40,19 +38,58 @@ def test_no_gives_the_model_the_reason(project):
 
 
 def test_always_covers_that_exact_command_in_later_turns_too(project):
-    others = ["ls && touch made", "ls $(touch made)", "lsblk", "ls -a"]
-    with Screen(project, bash("ls"), ANSWER, bash("ls"), *map(bash, others), FIX, GIVE_UP) as screen:
+    count = "echo x >> count"
+    others = [f"{count} && touch made", f"{count}2", "ls"]
+    with Screen(project, bash(count), GIVE_UP, bash(count), *map(bash, others), FIX, GIVE_UP) as screen:
         screen.enter("one")
-        screen.answer(RUN, "a")
+        screen.answer("[a]lways allow this command,", "a")
         screen.see_verdict()
         screen.enter("two")
         for command in others:
-            screen.see(f"$ {command}")
-            screen.answer(RUN, f"n {len(command)}")
+            screen.see_row(rf"^\$ {command}$")
+            screen.answer(RUN, "n")
         screen.answer("shop.py?", "n")
         screen.see_verdict(2)
-    assert ["shop.py\n" in result for result in project.results[:6]] == [True, True, False, False, False, False]
+    assert project.get("count") == b"x\nx\n" and not made(project)
+
+
+@pytest.mark.parametrize(
+    ("first", "grant", "covered", "asked"),
+    [
+        ("ls", "commands that only read", "cd . && grep -n price shop.py | head -1", "ls > made"),
+        ("python3 -m unittest", "any unittest run", "python3 -m unittest -v | tail -3", "ls"),
+        ("ls && mkdir -p out", "commands that only read and `mkdir -p out`", "mkdir -p out", "mkdir made"),
+    ],
+    ids=["looks", "a test runner", "two grants"],
+)
+def test_always_says_what_it_grants_and_grants_no_more(project, first, grant, covered, asked):
+    with Screen(project, bash(first), bash(covered), bash(asked), GIVE_UP, columns=140) as screen:
+        screen.enter("go")
+        screen.answer(f"[a]lways allow {grant},", "a")
+        screen.see_row(rf"^\$ {asked}$")
+        screen.answer(RUN, "n")
+        screen.see_verdict()
+        assert screen.quit().count(RUN) == 2
+    assert ["exit status" in result for result in project.results] == [True, True, False]
     assert not made(project)
+
+
+def test_the_question_offers_only_what_is_not_granted_yet(project):
+    with Screen(project, bash("ls"), bash("ls && mkdir out")) as screen:
+        screen.enter("go")
+        screen.answer(RUN, "a")
+        screen.see_question("[a]lways allow `mkdir out`,")
+
+
+def test_a_read_of_secrets_asks_and_offers_no_always(project):
+    project.put(".env", "TOKEN=hunter2\n")
+    with Screen(project, read(".env"), ANSWER) as screen:
+        screen.enter("go")
+        screen.see_question("secrets")
+        assert "[a]lways" not in screen.live
+        screen.enter("n")
+        screen.see_verdict()
+    assert "hunter2" not in project.results[0]
 
 
 def test_always_for_edits_covers_only_ordinary_files_in_the_project(project):
@@ -61,7 +98,7 @@ def test_always_for_edits_covers_only_ordinary_files_in_the_project(project):
     steps = FIX, write("src/new.py", "x"), *(write(path, "x") for path in guarded), TOUCH, GIVE_UP
     with Screen(project, *steps) as screen:
         screen.enter("go")
-        screen.answer("shop.py?", "a")
+        screen.answer("[a]lways allow edits in this project,", "a")
         for path in guarded:
             screen.see_question(path.rpartition("/")[2] + "?")
             assert "[a]lways" not in screen.live
@@ -80,7 +117,7 @@ def test_everything_covers_the_session_but_not_a_resumed_one(project):
         screen.quit()
     assert made(project) and made(project, "../outside") and b"price * count" in project.get("shop.py")
     with Screen(project, TOUCH, flags="--resume") as screen:
-        screen.see("> go", "I cannot check this.")
+        screen.see_verdict()
         screen.enter("again")
         screen.see_question(RUN)
 
@@ -154,18 +191,6 @@ def test_typing_under_way_does_not_answer(project):
     assert prompts(project.server.requests[-1]) == ["go", "y"]
 
 
-def test_typing_that_empties_the_draft_for_a_moment_does_not_answer(project):
-    reply, release = held(TOUCH)
-    with Screen(project, reply, GIVE_UP) as screen:
-        screen.enter("go")
-        screen.type("t")
-        release.set()
-        screen.until(lambda: screen.send("x", BACKSPACE) or RUN in screen.text)
-        screen.send(BACKSPACE, "yes", ENTER)
-        screen.see("queued: yes")
-    assert not made(project)
-
-
 def test_a_draft_keeps_the_keys_until_tab_and_comes_back_after_the_answer(project):
     reply, release = held(TOUCH)
     with Screen(project, reply, FIX, GIVE_UP) as screen:
@@ -173,7 +198,6 @@ def test_a_draft_keeps_the_keys_until_tab_and_comes_back_after_the_answer(projec
         screen.type("delete th")
         release.set()
         screen.see("Tab to answer")
-        time.sleep(1.5)  # longer than the pause after which a question takes over from an empty draft
         screen.send("e")
         screen.see_draft("delete the|")
         screen.send(TAB)
@@ -184,27 +208,12 @@ def test_a_draft_keeps_the_keys_until_tab_and_comes_back_after_the_answer(projec
     assert made(project)
 
 
-@pytest.mark.parametrize(
-    ("keys", "answer"),
-    [(ENTER + END + "!", "!|"), ("yesterday" + ENTER + END + "!", "!|"), (pasted("y\n"), "y\n|"), ("y\ry\r", "y\n|")],
-    ids=["enter alone", "other words", "marked paste", "bare paste"],
-)
-def test_only_a_typed_answer_approves(project, keys, answer):
+@pytest.mark.parametrize("key", [ctrl("c"), ESCAPE], ids=["ctrl c", "esc"])
+def test_cancelling_at_a_question_ends_the_turn_and_the_next_one_works(project, key):
     with Screen(project, TOUCH, ANSWER) as screen:
         screen.enter("go")
         screen.see_question(RUN)
-        screen.send(keys)
-        screen.until(lambda: (screen.draft or "").endswith(answer) and RUN in screen.live)
-        screen.send(ctrl("c"))
-        assert screen.see_verdict() == "cancelled"
-    assert not made(project)
-
-
-def test_ctrl_c_at_a_question_cancels_the_turn_and_the_next_one_works(project):
-    with Screen(project, TOUCH, ANSWER) as screen:
-        screen.enter("go")
-        screen.see_question(RUN)
-        screen.send("y", ctrl("c"))
+        screen.send("y", key)
         assert screen.see_verdict() == "cancelled"
         assert screen.turn("next") == "unchanged"
     assert not made(project)

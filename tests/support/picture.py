@@ -12,10 +12,17 @@ from server import ModelServer, bash, edit, outputs, say
 COLUMNS, CELL, ROW, MARGIN = 84, 8.4, 19, 16
 PAPER = "#16181d"
 INK = {"default": "#dcdfe4", "red": "#f07178", "green": "#8fd17f", "brown": "#e5c07b", "cyan": "#5ccfe6"}
+TESTS = """\
+from shop import total
+
+def test_nothing(): assert total(0, 3) == 0
+def test_pair(): assert total(2, 2) == 4
+def test_dozen(): assert total(3, 4) == 12
+"""
 TEST = bash("pytest -q --tb=no")
 STEPS = [
     edit("shop.py", "price + count", "price ** count"),
-    say("Done, all tests pass.\nReceipt: 1 passed"),
+    say("Done, all tests pass.\nReceipt: 3 passed"),
     TEST,
     edit("shop.py", "price ** count", "price * count"),
     TEST,
@@ -28,10 +35,12 @@ def capture():
         project = Project(Path(scratch).resolve(), server)
         server.pages["/v1/models"] = {"data": [{"id": "scripted", "context_length": 32768}]}
         project.put("pytest.ini", "[pytest]\nconsole_output_style = classic\n")
+        project.put("test_shop.py", TESTS)
+        project.commit()
         project.env["COLUMNS"] = "60"
         with Screen(project, *STEPS, flags="--yolo", columns=COLUMNS, lines=60) as screen:
             assert screen.turn("Fix total() in shop.py") == "VERIFIED"
-            screen.read(0.3)
+            screen.until(lambda: "cancels" not in screen.live and "% of" in screen.status_row)
             return screen.cells[4:]  # the rows above name the scratch folder
 
 

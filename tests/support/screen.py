@@ -5,6 +5,7 @@ first wait for something that comes after it, or quit and look at what is left.
 """
 
 import contextlib
+import json
 import os
 import re
 import select
@@ -28,7 +29,7 @@ termios = pytest.importorskip("termios")
 UP, DOWN, RIGHT, LEFT, HOME, END = (f"\x1b[{letter}" for letter in "ABCDHF")
 ENTER, TAB, BACKSPACE, DELETE, ESCAPE = "\r", "\t", "\x7f", "\x1b[3~", "\x1b"
 BRACKETED_PASTE = 2004 << 5  # pyte's number for the private mode
-VERDICT = re.compile(r"(?m)^ ?\S (VERIFIED|UNVERIFIED|ERROR|unchanged|cancelled)\b")
+VERDICT = re.compile(r"(?m)^ ?\S (VERIFIED|UNVERIFIED|ERROR|docs|unchanged|cancelled)\b")
 MARKERS = (">", "?")  # before the first row of a draft, and of an answer
 PATIENCE = 20
 
@@ -83,6 +84,15 @@ def held(*items, after=None, **usage):
 def prompts(request):
     """What the user said in a request."""
     return [item["content"] for item in request["input"] if item.get("role") == "user"]
+
+
+def posted(server):
+    """Every inference request, with the probes and warm-ups."""
+    return [json.loads(hit.body) for hit in server.hits if hit.path.endswith("/responses")]
+
+
+def offer(server, *models):
+    server.pages["/v1/models"] = {"data": [{"id": model} for model in models]}
 
 
 def text_of(cells):

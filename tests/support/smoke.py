@@ -51,7 +51,7 @@ def smoke(command, folder, tls=None, **variables):
         assert (project / "note.txt").read_text("utf-8") == TEXT
         assert TEXT in outputs(server.requests[-1])[-1]
 
-        if os.name != "nt":  # Windows may have no bash
+        if os.name != "nt":  # commands do not run on Windows itself
             check = write("check.sh", "test -s note.txt && echo 1 passed, 0 failed\n")
             server.script(check, bash("sh check.sh"), say("Receipt: 1 passed, 0 failed"))
             turn = execute([*command, "--yolo", "--json", "-p", "Check the note."], **options)
