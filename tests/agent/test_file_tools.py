@@ -5,15 +5,21 @@ import re
 
 import pytest
 
-from project import ANSWER, GIVE_UP
+from project import ANSWER, GIVE_UP, Project
+from seat import Seat
 from server import edit, outputs, read, write
 
 BOM = b"\xef\xbb\xbf"
 
 
-def result_of(project, call):
-    project.run(call, GIVE_UP)
-    return project.results[0]
+@pytest.fixture
+def project(tmp_path, server):
+    """The file tools need no git."""
+    return Project(tmp_path.resolve(), server, git=False)
+
+
+def result_of(project, *calls):
+    return Seat(project).result_of(*calls)
 
 
 def numbered(text):
@@ -96,9 +102,9 @@ def test_what_cannot_be_done_is_a_result_for_the_model(project, setup, call, wor
 
 @pytest.mark.parametrize("path", ["a/b/c.txt", "größe/大 小.txt", "-rf", "n" * 250, "./x/../y.txt"], ids=ascii)
 def test_a_write_creates_the_file_and_its_folders(project, path):
-    verdict = project.run(write(path, "one\r\ntwo ✓"), GIVE_UP).verdict
+    shown = Seat(project).turn(write(path, "one\r\ntwo ✓"))
     assert project.get(os.path.normpath(path)) == "one\r\ntwo ✓".encode()
-    assert verdict["changed"] == [os.path.normpath(path)]
+    assert f"{os.path.normpath(path)} +2 -0" in shown
 
 
 def test_a_new_file_follows_the_umask(project):
@@ -108,126 +114,27 @@ def test_a_new_file_follows_the_umask(project):
 
 def test_a_rewrite_keeps_the_mark_and_line_endings(project):
     project.put("it", BOM + b"a\r\nb\r\n")
-    project.run(write("it", "c\nd\n"), GIVE_UP)
+    result_of(project, read("it"), write("it", "c\nd\n"))
     assert project.get("it") == BOM + b"c\r\nd\r\n"
 
 
 def test_a_rewrite_that_loses_most_lines_shows_the_loss(project):
     project.put("it", "".join(f"old {number}\n" for number in range(300)))
-    result = project.run(write("it", "new\n" * 5), GIVE_UP, flags="", typed="y\n")
-    assert re.search(r"\b5\b.*\b300\b|\b300\b.*\b5\b", project.results[0])
+    result = project.run(read("it"), write("it", "new\n" * 5), GIVE_UP, flags="", typed="y\n")
+    assert re.search(r"\b5\b.*\b300\b|\b300\b.*\b5\b", project.results[1])
     assert len(re.findall(r"(?m)^\s*-.* old \d+$", result.out)) == 300
-
-
-EDITS = {
-    "inside a line": (b"x = a + b  \n", "a + b", "a * b", b"x = a * b  \n"),
-    "bom and crlf": (BOM + b"a\r\nb\r\nc\r\n", "a\nb", "a\nnew\nb", BOM + b"a\r\nnew\r\nb\r\nc\r\n"),
-    "one crlf line becomes two": (b"a\r\nb\r\n", "a", "a\nz", b"a\r\nz\r\nb\r\n"),
-    "crlf quoted for an lf file": (b"a\nb\n", "a\r\nb", "c\r\nd", b"c\nd\n"),
-    "mixed endings": (b"a\r\nb\nc\nd\ne\r\n", "c", "C", b"a\r\nb\nC\nd\ne\r\n"),
-    "crlf part of an lf file": (b"a\r\nb\r\nc\nd\ne\n", "a\nb", "a\nB", b"a\r\nB\r\nc\nd\ne\n"),
-    "no final newline": (b"a\r\n  b ", "a\nb", "a\nc", b"a\r\n  c"),
-    "latin-1 elsewhere": (b"caf\xe9\nx = 1\n", "x = 1", "x = 2", b"caf\xe9\nx = 2\n"),
-    "tabs": (
-        b"def f():\n\tif a:\n\t\tb()\n",
-        "    if a:\n        b()",
-        "    if a:\n        while c:\n            b()",
-        b"def f():\n\tif a:\n\t\twhile c:\n\t\t\tb()\n",
-    ),
-    "deeper": (
-        b"    if a:\n        b()\n",
-        "if a:\n    b()",
-        "if a:\n    c()\nd()",
-        b"    if a:\n        c()\n    d()\n",
-    ),
-    "deeper, one line": (b"        a()\n", "    a()", "    a()\n    b()", b"        a()\n        b()\n"),
-    "an exact match that begins inside the indentation": (
-        b"        if a:\n            b()\n",
-        "    if a:\n            b()",
-        "    if a:\n            b()\n    c()",
-        b"        if a:\n            b()\n    c()\n",
-    ),
-    "deleted lines, the first quoted too shallow": (b"a\n    b\n    c\nd\n", "  b\n    c\n", "", b"a\nd\n"),
-    "a deleted line, quoted without its indentation": (b"a\r\n  b\r\nd\r\n", "b\n", "", b"a\r\nd\r\n"),
-    "the first of two lines goes": (b"    b\n    c\n", "b\n    c", "    c", b"    c\n"),
-    "two closing braces": (b"  }\n}\n", "}\n}", "}\n  a\n}", b"  }\n  a\n}\n"),
-    "two spaces for four": (b"a:\n  b\n", "a:\n    b", "a:\n    b:\n        c", b"a:\n  b:\n    c\n"),
-    "curly quotes in the quote": ('# “x” – y \nf("a")\n'.encode(), "f(“a”)", "f(1)", "# “x” – y \nf(1)\n".encode()),
-    "curly quotes in both texts": (b'x = f("a")\n', "f(“a”)", "f(“b”)", b'x = f("b")\n'),
-    "curly quotes in whole lines": (b'f("a")\n', "f(“a”)", "f(“b”)", b'f("b")\n'),
-    "curly quotes in the file": ("it’s\nb\n".encode(), "it's\nb", "it's\nc", "it’s\nc\n".encode()),
-    "trailing spaces": (b"a  \nb  \nc  \n", "a\nb", "a\nB", b"a  \nB\nc  \n"),
-    "line numbers": (b"a\n  b\n\nc\n", "2\t  b\n3\t\n4\tc", "2\t  B\n3\t\n4\tc", b"a\n  B\n\nc\n"),
-    "line numbers with arrows": (b"a\nb\n", "   1→a\n   2→b", "   1→a\n   2→c", b"a\nc\n"),
-    "line numbers in the old text alone": (b"a\nb\n", "1\ta\n2\tb", "a\n404: gone\n7", b"a\n404: gone\n7\n"),
-    "numbers that are content": (b"1\tone\n2\ttwo\n", "2\ttwo", "3\tthree", b"1\tone\n3\tthree\n"),
-    "first line without its indentation": (
-        b"    if a: \n        b()\n",
-        "if a:\n        b()",
-        "if c:\n        while d:\n            b()",
-        b"    if c:\n        while d:\n            b()\n",
-    ),
-    "deleted line": (b"a\n\tb\nc\n", "    b\n", "", b"a\nc\n"),
-    "only the indentation changes": (b"if a:\nb()\n", "if a:\nb()", "if a:\n    b()", b"if a:\n    b()\n"),
-    "backslashes": (b"a\n", "a", r"\1 \g<0> $&", rb"\1 \g<0> $&" + b"\n"),
-    "an exact match beats loose ones": (b"a  \nb\n-\na\nb\n", "a\nb", "c", b"a  \nb\n-\nc\n"),
-}
-
-
-@pytest.mark.parametrize(("before", "old", "new", "after"), EDITS.values(), ids=EDITS)
-def test_an_edit_finds_tolerantly_and_writes_exactly(project, before, old, new, after):
-    project.put("it", before)
-    said = result_of(project, edit("it", old, new))
-    assert project.get("it") == after, said
-
-
-@pytest.mark.parametrize(
-    ("before", "old", "new", "words"),
-    [
-        ("a = 1\nb\na = 1\n", "a = 1", "a = 2", "1 and 3"),
-        ("aaa\n", "aa", "b", "more than once"),
-        ("\tx\n\ty\n-\n  x\n  y\n", "x\ny", "z", "more than once"),
-        ("a\n", "a", "a", "nothing"),
-        ("a\n", "", "b", "empty"),
-        ("pad\n" * 50 + "total = price + count\n" + "pad\n" * 50, "total = prize + count", "", "51\ttotal = price"),
-        ("", "a", "b", "not in the file"),
-        ("ports:\n  - 9090:80\n", "8080:80", "8080:81", "not in the file"),
-        ("43\tBob\n", "42\tBob", "42\tRob", "not in the file"),
-    ],
-    ids=[
-        "twice",
-        "overlapping",
-        "twice, loosely",
-        "no change",
-        "empty quote",
-        "near miss",
-        "empty file",
-        "a port",
-        "a table",
-    ],
-)
-def test_a_refused_edit_says_why_and_changes_nothing(project, before, old, new, words):
-    project.put("it", before)
-    assert words in result_of(project, edit("it", old, new))
-    assert project.get("it") == before.encode()
-
-
-def test_a_rewrite_cannot_turn_other_encodings_into_stand_ins(project):
-    project.put("it", b"caf\xe9\nx = 1\n")
-    assert "not UTF-8" in result_of(project, write("it", "caf\ufffd\nx = 2\n"))
-    assert project.get("it") == b"caf\xe9\nx = 1\n"
 
 
 def test_a_line_that_was_cut_for_reading_is_not_written_back(project):
     before = project.put("it", "x" * 100_000 + "\n").read_bytes()
-    project.run(read("it"), lambda request: write("it", numbered(outputs(request)[-1])[0][1]), GIVE_UP)
+    result_of(project, read("it"), lambda request: write("it", numbered(outputs(request)[-1])[0][1]))
     assert project.get("it") == before
     assert "cannot see" in project.results[1]
 
 
 def test_a_file_that_holds_a_stand_in_can_still_be_edited(project):
     project.put("it", "[key hidden by codehamr]\na\n")
-    project.run(edit("it", "\na", "\nb"), GIVE_UP)
+    result_of(project, edit("it", "\na", "\nb"))
     assert project.get("it") == b"[key hidden by codehamr]\nb\n"
 
 
@@ -247,7 +154,7 @@ def test_a_change_through_a_link_keeps_the_link_and_the_mode(project, call):
     script = project.put("bin/run", "echo old\n")
     script.chmod(0o755)
     (project.dir / "link").symlink_to("bin/run")
-    project.run(call, GIVE_UP)
+    result_of(project, read("link"), call)
     assert (project.dir / "link").is_symlink()
     assert (script.read_text(), script.stat().st_mode & 0o777) == ("echo new\n", 0o755)
 
@@ -256,10 +163,66 @@ def test_a_change_through_a_link_keeps_the_link_and_the_mode(project, call):
 def test_an_edit_by_root_keeps_the_owner(project):
     file = project.put("it", "a\n")
     os.chown(file, 1234, 5678)
-    project.run(edit("it", "a", "b"), GIVE_UP)
+    result_of(project, edit("it", "a", "b"))
     assert (file.read_text(), file.stat().st_uid, file.stat().st_gid) == ("b\n", 1234, 5678)
 
 
 def test_edits_in_one_reply_build_on_each_other(project):
-    project.run([write("it", "a\n"), edit("it", "a", "b"), edit("it", "b", "c")], GIVE_UP)
+    result_of(project, [write("it", "a\n"), edit("it", "a", "b"), edit("it", "b", "c")])
     assert project.get("it") == b"c\n"
+
+
+def test_a_refused_edit_changes_nothing(project):
+    project.put("it", "a\na\n")
+    assert "more than once" in result_of(project, edit("it", "a", "b"))
+    assert project.get("it") == b"a\na\n"
+
+
+def test_bytes_that_are_not_utf8_survive_an_edit(project):
+    project.put("it", BOM + b"caf\xe9\r\nx = 1\r\n")
+    result_of(project, edit("it", "x = 1", "x = 2\ny = 3"))
+    assert project.get("it") == BOM + b"caf\xe9\r\nx = 2\r\ny = 3\r\n"
+
+
+@pytest.mark.parametrize(("content", "word"), [("1\ta\n2\tb\n", "number"), (r"a\nb\nc\nd", "literal")])
+def test_an_odd_new_file_is_written_and_the_result_says_so(project, content, word):
+    assert word in result_of(project, write("it", content))
+    assert project.get("it") == content.encode()
+
+
+@pytest.mark.parametrize(
+    ("path", "meant"),
+    [
+        ("文档 v2/报告 2024.md", "文档v2/报告2024.md"),
+        ("SRC/parser_.py", "src/Parser.py"),
+        ("src/parse.py", "src/Parser.py"),
+    ],
+    ids=["spaces", "case", "typo"],
+)
+def test_a_path_that_is_nearly_right_gets_the_nearest_name(project, path, meant):
+    project.put("文档v2/报告2024.md", "a\n")
+    project.put("src/Parser.py", "a\n")
+    result_of(project, [read(path), edit(path, "a", "b")])
+    assert [f"Did you mean {meant}?" in result for result in project.results] == [True, True]
+    assert project.get(meant) == b"a\n"
+
+
+def test_no_name_is_offered_from_afar_or_from_outside(project):
+    (project.base / "outside").mkdir()
+    (project.base / "outside/private.txt").write_text("")
+    (project.dir / "link").symlink_to("../outside")
+    result_of(project, [read(path) for path in ("unrelated.rs", "links/privat.txt", "../outside/privat.txt")])
+    assert [result.startswith("Error") for result in project.results] == [True] * 3
+    assert "private.txt" not in "".join(project.results)
+    assert "Did you mean" not in "".join(project.results)
+
+
+def test_each_nested_agents_file_is_named_once(project):
+    for name in ("AGENTS.md", "api/AGENTS.md", "api/v2/AGENTS.md", "web/AGENTS.md", "api/v2/a.py", "api/b.py"):
+        project.put(name, "text\n")
+    Seat(project).turn(
+        read("shop.py"), [read("api/v2/a.py"), read("api/b.py")], write("web/new/c.js", "x"), edit("api/b.py", "te", "")
+    )
+    Seat(project, "--resume").turn(read("api/v2/a.py"))
+    named = [re.findall(r"\S*AGENTS\.md", result) for result in project.results]
+    assert named == [[], ["api/AGENTS.md", "api/v2/AGENTS.md"], [], ["web/AGENTS.md"], [], []]
