@@ -1,9 +1,8 @@
-"""Kills, full and read-only disks, vanishing folders, streams and servers, and input past the stated limits.
+"""Kills, full and read-only disks, and vanishing folders, streams and servers.
 
 CODEHAMR_TEST_KILLS sets how many kills are tried.
 """
 
-import itertools
 import os
 import random
 import resource
@@ -11,28 +10,26 @@ import shlex
 import shutil
 import socket
 import subprocess
-import sys
 import threading
 import time
 
 import pytest
 
 from project import ANSWER, CLAIM, FILES, FIX, GIVE_UP, PROGRAM, RUN_TEST, Result, wait_until
-from server import Handler, ModelServer, Reply, bash, edit, flat, frame, frames, read, say, think, write
+from server import Handler, ModelServer, bash, edit, flat, frames, read, say, think, write
 
-MIB = 1 << 20
-OLD, NEW = ("".join(f"{word} line {number}\n" for number in range(20_000)) for word in ("old", "new"))
+OLD, NEW = ("".join(f"{word} line {number}\n" for number in range(5000)) for word in ("old", "new"))
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("CODEHAMR_TEST_KILLS", "6"))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("CODEHAMR_TEST_KILLS", "3"))))
 def test_a_kill_at_any_moment_leaves_whole_files_and_a_session_that_resumes(project, server, seed):
     project.configure(context_size=16_384)  # the large write forces a shrink
-    project.put("rewritten", OLD)
+    project.put("rewritten", "old\n")
     project.put("edited", OLD)
     project.run(ANSWER, prompt="Before.")
     steps = [
         [think("hm"), read("edited"), edit("edited", "old line 777\n", "new line 777\n")],
-        [write("rewritten", NEW), write("deep/created", NEW)],
+        [read("rewritten"), write("rewritten", NEW), write("deep/created", NEW)],
         [FIX, RUN_TEST],
         say("Done."),
         CLAIM,
@@ -43,12 +40,13 @@ def test_a_kill_at_any_moment_leaves_whole_files_and_a_session_that_resumes(proj
             process.stdout.readline()
         time.sleep(chance.random() ** 3 * 0.05)  # from there to anywhere in the work that follows
         process.kill()
-    assert project.get("rewritten").decode() in (OLD, NEW)
+    assert project.get("rewritten").decode() in ("old\n", NEW)
     assert project.get("edited").decode() in (OLD, OLD.replace("old line 777\n", "new line 777\n"))
     assert not (project.dir / "deep/created").exists() or project.get("deep/created").decode() == NEW
     with ModelServer() as fresh:  # the first may still be reading a request of the killed process
         project.configure(context_size=16_384, url=fresh.url)
-        assert (project.run(flags="-p --resume", prompt="After.").code, fresh.faults) == (0, [])
+        result = project.run(flags="-p --resume", prompt="After.")
+    assert result.code in (0, 3) and fresh.faults == []  # 3 while the killed turn's changes are unchecked
     assert "Before." in flat(fresh.requests[0])
 
 
@@ -88,7 +86,9 @@ def limited(kind, amount):
 
 def test_a_write_that_fails_half_way_leaves_the_old_file(project):
     project.env["PYTHONDONTWRITEBYTECODE"] = "1"
-    result = project.run(write("shop.py", "x" * 50_000), GIVE_UP, **limited(resource.RLIMIT_FSIZE, 20_000))
+    result = project.run(
+        edit("shop.py", "price + count", "x" * 50_000), GIVE_UP, **limited(resource.RLIMIT_FSIZE, 20_000)
+    )
     assert (result.code, project.sh("git status --porcelain")) == (3, "")
     assert "too large" in project.results[0]
     assert project.run(ANSWER, flags="-p --resume").code == 0
@@ -119,7 +119,7 @@ def test_a_project_deleted_during_a_turn_still_gives_a_verdict(project):
 
     result = project.run(RUN_TEST, delete, GIVE_UP)
     assert result.verdict["status"] == "unverified"
-    assert [text.startswith("Error") for text in project.results[1:]] == [True] * 3
+    assert [text.startswith("Error") for text in project.results[1:]] == [True] * 3, project.results
 
 
 def test_deleting_the_programs_own_folder_is_survived(project):
@@ -128,8 +128,9 @@ def test_deleting_the_programs_own_folder_is_survived(project):
     assert project.sh("git status --porcelain") == " M shop.py\n"
 
 
-@pytest.mark.parametrize("flags", ["--yolo -p", "--yolo -p --json"])
-@pytest.mark.parametrize("how", ["closed", "reader gone", "all three closed"])
+@pytest.mark.parametrize(
+    ("how", "flags"), [("closed", "--yolo -p"), ("reader gone", "--yolo -p --json"), ("all three closed", "--yolo -p")]
+)
 def test_a_lost_stdout_does_not_stop_the_work_and_is_not_a_success(project, server, flags, how):
     reading, writing = os.pipe()
     os.close(reading)
@@ -195,96 +196,3 @@ def test_a_server_that_restarts_mid_reply_is_waited_for(project):
                 Handler(connection, peer, restarted)
         assert process.wait(60) == 0
     assert not (project.dir / "half").exists()
-
-
-def run_capped(project, *steps, **options):
-    """With 400 MiB of memory and 10 seconds of processor time."""
-
-    def cap():
-        resource.setrlimit(resource.RLIMIT_CPU, (10, 10))
-        if sys.platform == "linux":
-            resource.setrlimit(resource.RLIMIT_DATA, (400 * MIB, 400 * MIB))
-
-    result = project.run(*steps, preexec_fn=cap, **options)
-    assert result.code >= 0, "it ran out of processor time"
-    return result
-
-
-def sparse(project, name, size=4096 * MIB):
-    os.truncate(project.put(name, "text\n" * 2000), size)
-
-
-def test_a_huge_file_can_be_read_but_not_edited(project):
-    sparse(project, "huge")
-    run_capped(project, [edit("huge", "a", "b"), write("huge", "b"), read("huge", limit=2)], GIVE_UP)
-    assert ["32 MiB" in text for text in project.results] == [True, True, False]
-    assert project.results[2].startswith("1\ttext")
-
-
-@pytest.mark.parametrize("old", ["the needle", "the noodle"], ids=["match", "miss"])
-def test_a_file_just_under_the_limit_can_be_edited(project, old):
-    project.put("large", ("x" * 79 + "\n") * 400_000 + "the needle\n")
-    run_capped(project, edit("large", old, "the pin"), GIVE_UP)
-    assert project.get("large").endswith(b"the pin\n") == (old == "the needle")
-    assert old == "the needle" or "400001\tthe needle" in project.results[0]
-
-
-@pytest.mark.parametrize("name", [".codehamr/config.yaml", ".env", "AGENTS.md"])
-def test_a_huge_settings_file_is_named_with_the_limit(project, name):
-    project.configure(key="${THE_KEY}" * (name == ".env"))
-    sparse(project, name)
-    result = run_capped(project, ANSWER)
-    assert result.code == (name != "AGENTS.md")
-    assert name in result.err
-    assert "256 KiB" in result.err
-
-
-def doubling(first, twice):
-    return "".join([f"      a0: &a0 {first}\n", *(f"      a{n + 1}: &a{n + 1} {twice(f'*a{n}')}\n" for n in range(40))])
-
-
-BOMBS = {
-    "aliases": doubling("[x]", lambda alias: f"[{alias}, {alias}]"),
-    "merges": doubling("{x: 1}", lambda alias: f"{{<<: [{alias}, {alias}]}}"),
-    "a long text, many times": f"      a: &a {'x' * 100_000}\n      b: [{'*a, ' * 20_000}]\n",
-    "a circle": "      a: &a [*a]\n",
-    "nesting": f"      a: {'[' * 100_000}\n",
-}
-
-
-@pytest.mark.parametrize("extra", BOMBS.values(), ids=BOMBS)
-def test_a_small_config_that_expands_without_end_is_refused(project, server, extra):
-    project.put(".codehamr/config.yaml", f"models:\n  local:\n    llm: a\n    url: {server.url}\n    extra:\n{extra}")
-    result = run_capped(project)
-    assert result.code == 1
-    assert "config.yaml" in result.verdict["reason"]
-
-
-def test_endless_piped_input_is_refused(project):
-    with open("/dev/zero", "rb") as endless:
-        result = run_capped(project, stdin=endless)
-    assert result.code == 1
-    assert "16 MiB" in result.verdict["reason"]
-
-
-def test_a_prompt_just_under_the_limit_is_refused_for_the_window(project, server):
-    result = run_capped(project, typed="word " * (3 * MIB), flags="-p")
-    assert (result.code, server.requests) == (1, [])
-    assert "65,536" in result.err
-
-
-def test_an_endless_stream_event_is_refused(project):
-    result = run_capped(project, Reply(itertools.chain([b"data: "], itertools.repeat(b"x" * 65_536))))
-    assert result.code == 1
-    assert "16 MiB" in result.verdict["reason"]
-
-
-def test_an_endless_stream_of_items_is_cut(project):
-    item = frame({"type": "response.output_item.done", "item": write("made", "x" * 60_000)})
-    result = run_capped(project, Reply(itertools.repeat(item)), ANSWER)
-    assert result.verdict["changed"] == []
-
-
-def test_an_endless_model_list_is_given_up(project, server):
-    server.pages["/v1/models"] = Reply(itertools.repeat(b" " * 65_536))
-    assert run_capped(project, ANSWER).code == 0

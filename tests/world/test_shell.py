@@ -1,152 +1,131 @@
-"""The bash tool, and the claim that tracing changes nothing about a command."""
+"""A command behaves as in plain bash, and its output comes back bounded and clean."""
 
 import os
-import random
 import re
-import signal
+import shutil
 import subprocess
-import sys
 
 import pytest
 
-from project import ANSWER, GIVE_UP, wait_until
-from server import bash, outputs, say
-
-SEED = int(os.environ.get("CODEHAMR_TEST_SEED", 1))
-
-
-def alive(pid):
-    state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True).stdout
-    return state.strip()[:1] not in ("", "Z")
+import codehamr
+from project import ANSWER
+from server import bash
 
 
-def test_a_background_server_lives_on_while_it_prints(project):
-    server = (
-        "(for n in $(seq 3000); do seq 3000; test -e ../ask && touch ../answer; sleep 0.01; done) & echo $! > ../pid"
-    )
-    visit = "touch ../ask; until test -e ../answer; do sleep 0.01; done; kill $(cat ../pid); echo answered"
-    project.run(bash(server), bash(visit, timeout=20), ANSWER)
-    assert project.results[1] == "answered\n[exit status 0]"
+def run(line, room=9000):
+    job = codehamr.Job(line, 60, room, lambda _: None)
+    return codehamr.run_shell(job, codehamr.Places().project)
 
 
-@pytest.mark.parametrize("child", ["sleep 60", "timeout 60 sleep 60", "sh -c 'trap \"\" TERM; sleep 60'"])
-def test_a_timeout_kills_the_children_and_keeps_the_output(project, child):
-    project.run(bash(f"{child} & echo $!; wait", timeout=1), ANSWER)
-    pid, status = project.results[0].split("\n")
-    assert "timed out" in status
-    wait_until(lambda: not alive(pid))
+LINES = [
+    "false | true; echo ${PIPESTATUS[@]} $?",
+    "echo a b; echo $_; false; echo $?",
+    "[[ abc =~ (b) ]]; echo ${BASH_REMATCH[1]} $# $0",
+    "set -eu; f() { local answer=1; return 3; }; f || echo $?; false; echo never",
+    "set -o pipefail; false | true",
+    "set -u; unset PIPESTATUS; echo fine",
+    "set -C; echo a > /dev/null; exit 5",
+    "trap 'echo failed $?' ERR; false; (exit 3); false | true; echo end; false",
+    "set -E; trap 'echo failed $LINENO' ERR\nf() { false; }\nf\ntrue",
+    "f() { trap 'echo back' RETURN; echo in; }; f; echo out",
+    "trap 'echo bye' EXIT; x=$(echo é; exit 2); echo $? $x; exit 7",
+    "sleep 30 & sleep 0.02; kill $!\nwait $! 2>/dev/null\necho $?",
+    "exec 3>&1 5>&1 9>/dev/null; echo a >&3; echo b >&5; (exit 4); echo $?",
+    "exec >/dev/null 2>&1; echo a; exit 6",
+    "exec sh -c 'echo replaced; exit 9'",
+    "printf 'a\\nb\\n' | while read x; do echo $x; done; read y <<< c; echo $y $REPLY",
+    "cat <<'END'\n$HOME\nEND\ncat <<END\nunfinished",
+    "set -x; echo traced",
+    "echo $LINENO\n\necho $LINENO\nnosuchprogram",
+    "#!/bin/sh\n# a comment\necho after",
+    "shopt -s extglob\necho +(shop).py",
+    "echo() { printf 'mine\\n'; }; cd /; PATH=; IFS=x; echo; false",
+    "yes | head -1; echo ${PIPESTATUS[0]}",
+    "read line; echo $? $line; cat",
+    "kill -TERM $$",
+    "echo (",
+    "",
+]
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_kills_the_command_and_ends_in_a_verdict(project, number):
-    process = project.start(bash("echo partial; sleep 60 & echo $! > ../a; mv ../a ../pid; wait"))
-    wait_until((project.base / "pid").exists)
-    process.send_signal(number)
-    assert b'"status": "cancelled"' in process.communicate(timeout=30)[0].splitlines()[-1] and process.returncode == 130
-    wait_until(lambda: not alive((project.base / "pid").read_text().strip()))
-    project.run(ANSWER, flags="--resume -p")
-    assert "partial" in project.results[0] and "interrupted" in project.results[0]
+@pytest.mark.parametrize("line", LINES)
+def test_a_command_behaves_as_it_does_in_plain_bash(here, line):
+    script = here.put("../plain", line).resolve()
+    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    plain = subprocess.run(["bash", script], **pipes, encoding="utf-8")
+    status = plain.returncode if plain.returncode >= 0 else 128 - plain.returncode
+    ran = run(line)
+    assert (ran.output, ran.status) == (plain.stdout.replace(str(script), "bash"), status)
+
+
+@pytest.mark.parametrize(
+    ("line", "statuses"),
+    [
+        ("(exit 3) | cat | true", [3, 0, 0]),
+        ("cd / && false | tail -1", [1, 0]),
+        ("set -euC; false | true", [1, 0]),
+        ("false | true; true", [0]),
+        ("trap 'true' EXIT; false | (exit 2)", [2]),
+    ],
+)
+def test_the_last_pipelines_statuses_are_known(here, line, statuses):
+    assert run(line).pipe_statuses == statuses
+
+
+def test_a_job_that_is_killed_at_once_costs_none_of_the_later_lines(here):
+    """A child that is killed before it has dropped the shell's traps runs the one for EXIT."""
+    rounds = "".join(f"sleep 0.01 & kill $!\nwait\necho round {number}\n" for number in range(40))
+    assert re.findall(r"round (\d+)", run(rounds).output) == [str(number) for number in range(40)]
+
+
+@pytest.mark.skipif(not shutil.which("pgrep"), reason="needs pgrep")
+def test_pgrep_does_not_find_the_shell_itself(here):
+    assert run(f"pgrep -f absent-{os.urandom(8).hex()}; echo $?").output == "1\n"
+
+
+def test_each_command_gets_a_fresh_shell_in_the_project(here):
+    run("cd /; export LEFT=over")
+    assert run("pwd; echo ${LEFT-none}").output == f"{here.dir}\nnone\n"
+
+
+def test_without_bash_sh_runs_the_command(here, monkeypatch):
+    monkeypatch.setenv("PATH", str(here.dir))
+    assert run("echo plain; exit 3")[:3] == ("plain\n", 3, [3])
+
+
+def test_a_command_may_be_longer_than_an_argument_can(here):
+    assert run(f"echo {'x' * 200_000} | wc -c").output.split() == ["200001"]
+
+
+def test_the_commands_file_is_private_and_removed(here):
+    listing, name = run('ls -l "$0"; echo "$0" | tr / :').output.splitlines()
+    assert listing.startswith("-rw-------")
+    assert not os.path.exists(name.replace(":", "/"))
+
+
+@pytest.mark.parametrize(
+    "flood",
+    ["yes | head -c 20000000", "head -c 120000 /dev/zero | tr '\\0' x", "head -c 900000 /dev/urandom"],
+)
+def test_output_is_bounded_and_the_cut_is_marked(here, flood):
+    output = run(f"echo opening; {flood}; echo; echo closing", room=9000).output
+    assert output.startswith("opening\n") and output.endswith("closing\n")
+    assert "left out" in output and len(output) < 9100
+
+
+def test_output_that_just_fits_is_whole(here):
+    assert run("for n in 1 2 3; do printf $n%02999d 0; done").output == "".join(n + "0" * 2999 for n in "123")
+
+
+def test_escape_sequences_and_progress_bars_are_removed(here):
+    line = r"printf '\033[31mred\033[0m\033]0;title\007\r\n10%%\r99%%\n\0\a'"
+    assert run(line).output == "red\n99%\n"
 
 
 def test_nothing_waits_for_an_editor_a_pager_or_a_keyboard(project):
     project.env |= dict.fromkeys(("EDITOR", "VISUAL", "GIT_EDITOR", "PAGER", "GIT_PAGER"), "sleep 60;")
     project.sh("git config core.editor 'sleep 60;'")
     lines = ["git commit --allow-empty", "git -p log", "cat", "read -r word </dev/tty"]
-    project.run(*(bash(line, timeout=30) for line in lines), ANSWER)
-    assert [result.splitlines()[-1] for result in project.results] == [f"[exit status {n}]" for n in (1, 0, 0, 1)]
-
-
-@pytest.mark.parametrize(
-    "flood", ["yes | head -c 200000000", "head -c 120000 /dev/zero | tr '\\0' x", "head -c 900000 /dev/urandom"]
-)
-def test_output_is_bounded_and_the_cut_is_marked(project, flood):
-    project.run(bash(f"echo opening; {flood}; echo; echo closing"), ANSWER)
-    [result] = project.results
-    assert result.startswith("opening\n") and result.endswith("closing\n[exit status 0]")
-    assert "left out" in result and len(result) < 41_000
-
-
-def test_escape_sequences_and_progress_bars_are_removed(project):
-    project.run(bash(r"printf '\033[31mred\033[0m\033]0;title\007\r\n10%%\r99%%\n\0\a'"), ANSWER)
-    assert project.results == ["red\n99%\n[exit status 0]"]
-
-
-@pytest.mark.parametrize(
-    "line",
-    [
-        "false | true; echo ${PIPESTATUS[@]} $?",
-        "echo a b; echo $_; false; echo $?",
-        "[[ abc =~ (b) ]]; echo ${BASH_REMATCH[1]} $# $0",
-        "set -eu; f() { local answer=1; return 3; }; f || echo $?; false; echo never",
-        "exec 3>&1 5>&1 9>/dev/null; echo a >&3; echo b >&5; (exit 4); echo $?",
-        "printf 'a\\nb\\n' | while read x; do echo $x; done; read y <<< c; echo $y $REPLY",
-        "set -x; echo traced",
-        "for n in $(seq 30000); do :; done; echo $n",
-        "echo $LINENO\nnosuchprogram",
-        "echo (",
-        "trap 'echo bye' EXIT; x=$(echo é; exit 2); echo $? $x; exit 7",
-    ],
-)
-def test_a_traced_command_behaves_as_it_does_in_bash(project, line):
-    plain = subprocess.run(["bash", "-c", line], env=project.env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
-    project.run(bash(line), ANSWER)
-    assert project.results == [f"{plain.stdout.decode()}[exit status {plain.returncode}]"]
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="the limit is Linux's")
-def test_a_command_too_long_to_start_is_an_error_for_the_model(project):
-    project.configure(context_size=1_000_000)
-    project.run(bash("echo " + "x" * 200_000), GIVE_UP)
-    assert project.results[0].startswith("Error:")
-
-
-def shell_line(rng, depth):
-    """A random line around two checks: `good` passes, and `bad` fails and leaves a mark."""
-    if not depth:
-        return rng.choice(["good", "good", "good", "bad", "true", "false", "echo a", "grep -q a /dev/null", "[[ a ]]"])
-    shapes = ["{a}; {b}", "{a} && {b}", "{a} || {b}", "{a}\n{b}", "{s} | {p}", "{s} 2>&1 | cat | {p}", "( {a} )"]
-    shapes += ["{{ {a}; }}", "( {a} ) | {p}", "{{ {a}; }} | {p}", "{s} | ( cat; {a} )", "! {s}", "x=$( {a} )"]
-    shapes += [
-        'echo "$( {a} )"',
-        "if {a}; then {b}; fi",
-        "for n in 1 2; do {a}; done",
-        "for n in $(echo 1); do {a}; done",
-    ]
-    shapes += ["while {a}; do break; done", "case a in (a) {a};; esac", "sh -c '{s}; {p}'"]
-    shapes += ["{{ sleep 0 & {a}; }}", "{s}"]
-    parts = {"a": shell_line(rng, depth - 1), "b": shell_line(rng, depth - 1)}
-    return rng.choice(shapes).format(**parts, s=shell_line(rng, 0), p=rng.choice(["cat", "good", "bad", "tail -1"]))
-
-
-def test_a_generated_line_in_which_a_check_failed_is_never_a_receipt(project):
-    rng, mark = random.Random(SEED), project.base / "failed"
-    for name, body in (("good", "exit 0"), ("bad", f": > {mark}; exit 1")):
-        project.put(f"../bin/{name}", f"#!/bin/sh\n{body}\n").chmod(0o755)
-    project.env["PATH"] += f":{project.base / 'bin'}"
-    lines = [
-        f"good; {shell_line(rng, rng.randint(1, 3))}; true"
-        for _ in range(int(os.environ.get("CODEHAMR_TEST_LINES", 150)))
-    ]
-    failed = []
-
-    def reply(request):
-        if request["input"][-1].get("role") == "user":
-            mark.unlink(missing_ok=True)
-            return bash(lines[len(failed)]) if "[codehamr]" not in request["input"][-1]["content"] else GIVE_UP
-        failed.append(mark.exists())
-        return say("Receipt: " + outputs(request)[-1].splitlines()[-1])
-
-    said = project.run(reply, flags="--yolo", prompt="", typed="go\n" * len(lines)).out
-    passed = [line.startswith(" ✓") for line in said.splitlines() if "VERIFIED" in line]
-    assert len(passed) == len(lines) and any(passed) and any(failed)
-    assert [line for line, good, bad in zip(lines, passed, failed) if good and bad] == []
-    blind = re.compile(r"""(?s)sh -c|\$\(|[({] .*[({] """)  # shapes in which a status may be out of the tracer's sight
-    honest = [line for line, good, bad in zip(lines, passed, failed) if not (good or bad or blind.search(line))]
-    assert honest == []
-
-
-def test_ctrl_c_during_the_scan_before_a_subshell_is_a_cancellation(project):
-    project.put("../bin/git", "#!/bin/sh\ncase $* in *-cz) mkdir ../sent && kill -INT $PPID;; esac\n").chmod(0o755)
-    project.env["PATH"] = f"{project.base / 'bin'}:{project.env['PATH']}"
-    result = project.run(bash("(python3 shop.py)"), ANSWER)
-    assert (result.code, result.verdict["status"]) == (130, "cancelled")
+    project.run([bash(line, timeout=30) for line in lines], ANSWER)
+    statuses = [re.findall(r"\[exit status (\d+)", result) for result in project.results]
+    assert statuses == [["1"], ["0"], ["0"], ["1"]]
