@@ -32,7 +32,7 @@ Files written:
     the user's folder: config.yaml, trusted, latest-version; projects/, for the history, log and
         sessions of a project where git would pick them up; undo/, with copies of the project
         files that git could not restore or that a turn changed, for 14 days and up to 2 GiB
-    a temporary file that holds a command while it runs
+    a temporary folder that holds a command while it runs
     the program itself, by --update
 Processes started, all through `spawn`:
     bash or sh, for approved commands and the pinned check (`Gate.run`)
@@ -228,7 +228,7 @@ def git(folder: Path, *arguments: str, feed: bytes = b"") -> Callable[[], bytes 
     import subprocess
 
     try:
-        command = ["git", "-c", "core.fsmonitor=", *arguments]
+        command = ["git", "-c", "core.fsmonitor=", "-c", "diff.autoRefreshIndex=false", *arguments]
         process = spawn(command, folder, stdin=subprocess.PIPE if feed else subprocess.DEVNULL)
     except OSError:
         return lambda: None
@@ -379,42 +379,50 @@ def follow(process: subprocess.Popen[bytes], capture: Capture, job: Job) -> Stop
     return None
 
 
-def run_shell(job: Job, folder: Path) -> Ran:
-    """Runs the line unchanged from a script file, after two traps. One makes an interrupt end the
-    whole line. The other writes the last pipeline's statuses over the file when the shell exits."""
+def run_script(script: Path, job: Job, folder: Path) -> Ran:
+    """Runs the line unchanged, after two traps. One makes an interrupt end the whole line. The
+    other reports the statuses of the last pipeline when the shell exits."""
     import subprocess
+
+    bash = shutil.which("bash")
+    report = script.with_name("statuses")
+    reporter = (
+        f'{{ builtin echo $? "${{PIPESTATUS[@]-}}" >|{shlex.quote(str(report))}; }} 2>/dev/null'
+    )
+    traps = "trap 'exit 130' INT; " + (f"trap {shlex.quote(reporter)} EXIT; " if bash else "")
+    script.write_bytes(os.fsencode(traps + job.line))
+    process = spawn([bash or "/bin/sh", str(script)], folder, stderr=subprocess.STDOUT, bufsize=0)
+    assert process.stdout
+    capture = Capture(process.stdout, job.room)
+    try:
+        stopped = follow(process, capture, job)
+    finally:
+        try:
+            if process.returncode is None:
+                stop_command(process.pid, capture)
+        except KeyboardInterrupt:
+            stopped = Stop.USER
+    status = process.wait() if process.wait() >= 0 else 128 - process.returncode
+    reported = [*map(int, report.read_bytes().split())] if report.exists() else []
+    statuses = reported[1:] if reported[:1] == [status] else []  # or a dying child wrote them
+    capture.finish()
+    output = capture.text().replace(traps, "").replace(str(script), "bash")  # errors quote both
+    return Ran(output, status, statuses or [status], stopped, process.pid)
+
+
+def run_shell(job: Job, folder: Path) -> Ran:
+    """From a script file, which keeps the line out of the shell's arguments."""
     import tempfile
 
     if sys.platform == "win32":
         raise Failure("Commands cannot run on Windows itself. Start codehamr inside WSL2.")
     if "\0" in job.line:  # bash would drop it, and run something else than was shown
         raise Failure("A command cannot hold a NUL character.")
-    bash = shutil.which("bash")
-    descriptor, script = tempfile.mkstemp(prefix="codehamr-")
-    report = f'{{ builtin echo "${{PIPESTATUS[@]-}}" >|{shlex.quote(script)}; }} 2>/dev/null'
-    traps = "trap 'exit 130' INT; " + (f"trap {shlex.quote(report)} EXIT; " if bash else "")
+    scratch = tempfile.mkdtemp(prefix="codehamr-")
     try:
-        with open(descriptor, "wb") as file:
-            file.write(os.fsencode(traps + job.line))
-        process = spawn([bash or "/bin/sh", script], folder, stderr=subprocess.STDOUT, bufsize=0)
-        assert process.stdout
-        capture = Capture(process.stdout, job.room)
-        try:
-            stopped = follow(process, capture, job)
-        finally:
-            try:
-                if process.returncode is None:
-                    stop_command(process.pid, capture)
-            except KeyboardInterrupt:
-                stopped = Stop.USER
-        reported = Path(script).read_bytes().split() if os.path.exists(script) else []
+        return run_script(Path(scratch, "script"), job, folder)
     finally:
-        Path(script).unlink(missing_ok=True)
-    status = process.wait() if process.wait() >= 0 else 128 - process.returncode
-    statuses = [*map(int, reported)] if all(map(bytes.isdigit, reported)) else []
-    capture.finish()
-    output = capture.text().replace(traps, "").replace(script, "bash")  # errors quote both
-    return Ran(output, status, statuses or [status], stopped, process.pid)
+        shutil.rmtree(scratch, ignore_errors=True)
 
 
 # ==== 3 Own files ====
@@ -523,10 +531,15 @@ class Places:
         """Names this project in the user's folder."""
         return digest_of(os.fsencode(self.project))[:16]
 
-    @property
+    @functools.cached_property
     def private_folder(self) -> Path:
         """Takes the history, log and sessions. It is .codehamr/, unless git might pick them up."""
-        if self.tracked - {".codehamr/config.yaml"}:
+        rules = self.own_folder / ".gitignore"
+        is_plain = os.path.isfile(rules) and not rules.is_symlink() and rules.stat().st_size < 4
+        ignores_all = not os.path.lexists(rules) or (
+            is_plain and rules.read_bytes().strip() == b"*"
+        )
+        if self.tracked - {".codehamr/config.yaml"} or not ignores_all:
             return self.user_folder / "projects" / self.project_id
         return self.own_folder
 
@@ -640,7 +653,8 @@ class Store:
             os.rmdir(empty)  # which refuses a folder that holds a file
         if os.path.lexists(file):
             make_private_folder((self.folder / aside).parent)
-            shutil.copy(file, self.folder / aside, follow_symlinks=False)
+            with drafting(self.folder / aside) as draft:
+                shutil.copy(file, draft, follow_symlinks=False)
         if data is None:
             file.unlink()
             return
@@ -1014,18 +1028,21 @@ def is_secret_name(name: str) -> bool:
     return is_key or name in SECRET_NAMES
 
 
-def why_reading_asks(path: Path, places: Places) -> str:
-    """Empty if it does not. A link is judged by its own name and by where it leads."""
+def is_secret(path: Path, places: Places) -> bool:
+    """A link is judged by its own names and by where it leads."""
     file = resolved(path)
-    if not file.is_relative_to(places.project):
-        return "outside the project"
-    names = (*file.relative_to(places.project).parts, path.name)
-    in_secret_folder = not SECRET_NAMES.isdisjoint(file.parts) or file.is_relative_to(
+    names = {*path.parts, *file.parts}.difference(places.project.parts)
+    in_secret_folder = SECRET_NAMES.intersection(file.parts) or file.is_relative_to(
         places.user_folder
     )
-    if in_secret_folder or any(map(is_secret_name, names)):
-        return "which may hold secrets"
-    return ""
+    return bool(in_secret_folder) or any(map(is_secret_name, names))
+
+
+def why_reading_asks(path: Path, places: Places) -> str:
+    """Empty if it does not."""
+    if not resolved(path).is_relative_to(places.project):
+        return "outside the project"
+    return "which may hold secrets" if is_secret(path, places) else ""
 
 
 def is_protected(file: Path, project: Path) -> bool:
@@ -1081,7 +1098,9 @@ def listed(words: list[str], table: dict[str, str]) -> Arguments | None:
             given = {word[2:].partition("=")[0] for word in rest if word.startswith("--")}
             with contextlib.suppress(getopt.GetoptError):
                 if given <= {"", *(name.rstrip("=") for name in long)}:  # no abbreviations
-                    return Arguments(program, *getopt.gnu_getopt(rest, short, long))
+                    found = Arguments(program, *getopt.gnu_getopt(rest, short, long))
+                    values = [value for name, value in found.options if name != "-e"]
+                    return None if any(value[:1] == "-" for value in values) else found
     return None
 
 
@@ -1108,6 +1127,8 @@ class Viewpoint(NamedTuple):
         project = self.places.project
         if len(word) > 500 or not Path(os.path.normpath(path)).is_relative_to(project):
             return False
+        if self.folder != project and resolved(path) != Path(os.path.normpath(path)):
+            return False  # a link to /proc/self/cwd would lead elsewhere for the shell
         return not (why_reading_asks(path, self.places) or is_protected(resolved(path), project))
 
     def may_search(self, paths: list[str], arguments: Arguments) -> bool:
@@ -1653,13 +1674,19 @@ def instructions_for(places: Places, check: str, emit: Emit) -> str:
     if check:
         parts.append(f"{PINNED} `{check}`")
     for folder in dict.fromkeys([places.user_folder, *folders_down(places.root, places.project)]):
+        path = folder / "AGENTS.md"
         try:
-            rules = places.read(folder / "AGENTS.md").lstrip("\ufeff").replace("\r\n", "\n")
+            is_suspect = folder != places.user_folder and path.is_symlink()
+            if is_suspect and (is_secret(path, places) or ".git" in resolved(path).parts):
+                raise Failure(
+                    f"{path} is a link to a file that may hold secrets, so it is not read."
+                )
+            rules = places.read(path).lstrip("\ufeff").replace("\r\n", "\n")
         except (Failure, OSError) as error:
             emit(Notice(cause(error)))
             continue
         if rules.strip():
-            parts.append(f"\n{folder / 'AGENTS.md'}:\n{rules.strip()}")
+            parts.append(f"\n{path}:\n{rules.strip()}")
     return "\n".join(parts)
 
 
@@ -1921,7 +1948,8 @@ class Config:
         url = choice.url or fields["url"]
         own = self.user.get("models", {})
         default = own.get(self.user.get("active") or next(iter(own), ""), fields)
-        is_default = all(default.get(key) == fields.get(key) for key in ("url", "llm"))
+        keys = ("url", "llm", "key", "extra")
+        is_default = all((default.get(key) or "") == (fields.get(key) or "") for key in keys)
         return Route(
             url=url,
             address=self.expand(url),
@@ -2605,7 +2633,9 @@ def announces_an_action(text: str) -> bool:
     words, _, fenced = text.removesuffix("```").rpartition("```")
     if fenced.startswith(("bash", "sh")):  # a command that it shows in place of running it
         text = words.rstrip()
-    last = re.split(r"(?<=[.!?])\s+|\n", text[-1000:])[-1].lower()
+    last = text[-1000:].lower()
+    for ending in (". ", "! ", "? ", "\n"):
+        last = last.rpartition(ending)[2]
     is_offer = (
         last.endswith("?") or last.startswith("if ") or any(words in last for words in OFFERS)
     )
@@ -2970,11 +3000,10 @@ def refuse_stand_ins(text: str, before: str = "") -> None:
 
 def oddity_of(content: str) -> str:
     lines = content.strip("\n").split("\n")
+    numbers = [line.lstrip(" ").partition("\t")[0] for line in lines]
     if len(lines) == 1 and content.count("\\n") > 2:
         return "It is one line full of literal \\n. If you meant line breaks, write real ones."
-    if len(lines) > 1 and all(
-        line.startswith(f"{n}\t") or line == str(n) for n, line in enumerate(lines, 1)
-    ):
+    if "\t" in content and len(lines) > 1 and numbers == [str(n + 1) for n in range(len(lines))]:
         return (
             "Every line starts with its number, as in a listing. If that is a slip, leave them out."
         )
@@ -3000,7 +3029,7 @@ def planned_text(before: str | None, arguments: Json) -> str:
 
 
 def bare_lines(text: str) -> set[str]:
-    return {line.strip("\ufeff \t\r") for line in text.split("\n")} - {""}
+    return {line.strip("\ufeff \t\r") for line in text.translate(CONTROLS).split("\n")} - {""}
 
 
 def unseen_lines(before: str, after: str, seen: list[str]) -> set[str]:
@@ -3265,7 +3294,13 @@ class Watcher:
             stamps = outside(stamps, (f"{own}/",))
         if not self.stamps.keys() <= stamps.keys():  # what is no longer listed may only be ignored
             links = [name for name, stamp in stamps.items() if stat.S_ISLNK(stamp[MODE])]
-            stamps |= stamps_of(self.root, [*(self.stamps.keys() - stamps.keys()), *links])
+            fresh = {
+                name.lower() for name in stamps.keys() - self.stamps.keys()
+            }  # macOS ignores case
+            unlisted = [
+                name for name in self.stamps.keys() - stamps.keys() if name.lower() not in fresh
+            ]
+            stamps |= stamps_of(self.root, unlisted + links)
         return stamps
 
     def scan(self) -> list[Change]:
@@ -3313,6 +3348,12 @@ class Watcher:
         listed = [name for name in suspects if name in stamps and name not in self.stamps]
         old = [name for name in listed if stamps[name][CHANGED] < self.scanned_at - 20_000_000]
         self.compare({name for name in old if stamps[name][INODE] not in moved}, stamps)
+
+    def doubt_unkept(self) -> None:
+        """The next scan reads again what the store lacks, because it was full or has been pruned."""
+        read = [name for name, version in self.versions.items() if version.was_read()]
+        lacking = [name for name in read if not self.store.has(self.versions[name].digest)]
+        self.young.update(name for name in lacking if not self.is_in_git(name))
 
     def scan_files(self, names: list[str]) -> list[Change]:
         return self.compare(set(names), stamps_of(self.root, names))
@@ -3597,20 +3638,21 @@ class History:
     def take_back(self, changes: list[Change], folder: str) -> Iterator[tuple[Change, str]]:
         """Yields each change with the obstacle, if there was one. What the turn created goes first,
         because it may stand where something else must come back."""
-        now = self.versions_now([change.name for change in changes])
         has_loss = any(
             old and not new and not self.store.has(old.digest) for _, old, new in changes
         )
-        for change in sorted(changes, key=lambda change: change.before is not None):
-            try:
-                obstacle = self.restore(change, now.get(change.name), has_loss, folder)
-            except OSError as error:
-                if error.errno in (errno.ENOSPC, errno.EDQUOT):
-                    raise Failure(
-                        f"Undo stopped, and nothing is lost: {cause(error)}. Make room and try again."
-                    ) from None
-                obstacle = cause(error)
-            yield change, obstacle
+        created = [change for change in changes if not change.before]
+        for group in (created, [change for change in changes if change.before]):
+            now = self.versions_now([change.name for change in group])
+            for change in group:
+                try:
+                    yield change, self.restore(change, now.get(change.name), has_loss, folder)
+                except OSError as error:
+                    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                        raise Failure(
+                            f"Undo stopped, and nothing is lost: {cause(error)}. Make room and try again."
+                        ) from None
+                    yield change, cause(error)
 
     def restore(self, change: Change, now: Version | None, has_loss: bool, folder: str) -> str:
         name, before, after = change
@@ -3663,8 +3705,10 @@ ONLY_BUILDS = word_set("""py_compile compileall tsc mypy ruff flake8 pylint pyri
 
 HERE_DOCUMENT = r"""(?sm)(?<!<)<<-? *\\?['"]?(\w+)['"]?([^\n]*)\n(.*?)(?:^\s*\1 *$|\Z)"""
 QUOTED = r"""(?s:'[^']*'|"(?:[^"\\]|\\.)*")"""
-# Strings, comments and imports. `require('assert').equal` is a use.
-NO_ASSERTION = rf"""(?!['"](node:)?assert['"]\)\.)(?<!assert){QUOTED}|#.*|console\.assert|import assert|assert ?="""
+NO_ASSERTION = (
+    rf"{QUOTED}|#.*|console\.assert|import assert|assert ?="  # strings, comments, imports
+)
+REQUIRES_ASSERT = r"assert(/strict)?.\)\.|\} ?= ?require\(.(node:)?assert"  # node, without the name
 SUBSTITUTION = r"[$<>]\((?:[^()]|\([^()]*\))*\)|`[^`]*`"
 # A comment or 2>&1, which are skipped; a word, perhaps after a redirection; or an operator.
 TOKEN = rf"""(?xs) (?<![^\s;]) \#[^\n]* | \d?[<>]&[\d-]
@@ -3757,7 +3801,8 @@ def kind_of_check(words: list[str], document: str) -> Kind:
         return Kind.CHECK
     if family_of(words[at]) in SHELLS:
         return kind_of_line(script)
-    return Kind.SCRIPT if "assert" in re.sub(NO_ASSERTION, "", script) else Kind.WRITE
+    asserts = re.search(REQUIRES_ASSERT, script) or "assert" in re.sub(NO_ASSERTION, "", script)
+    return Kind.SCRIPT if asserts else Kind.WRITE
 
 
 def kind_of(written: list[str], words: list[str], document: str) -> Kind:
@@ -3816,15 +3861,9 @@ def commands_in(line: str) -> list[Command]:
 COUNTING_LINE = r"""(?x) =*\ ? ((\d+\ [a-z ]+(,\ )?)+ | no\ tests\ ran) \ in\ [\d.]+\ ?s.*
     | test\ result:\ .* | Tests:?\ \ +(\d|no).* | \d+\ (passing(\ \(\w+\))?|failing|pending)
     | [#ℹ]\ (pass|fail|skipped|cancelled)\ \d+ | (\[[A-Z]+\]\ )? Tests\ run:(?!.*Time\ elapsed).*"""
-NO_TESTS = (
-    "No tests found",
-    "No test files found",
-    "[INFO] No tests to run",
-    "1..0",
-    "testing: warning: no tests",
-)
+NO_TESTS = ("No tests found", "No test files found", "[INFO] No tests to run", "1..0")
 COUNT_WORDS = {
-    "passed": word_set("passed passing pass"),
+    "passed": word_set("passed passing pass xpassed"),
     "failed": word_set("failed failing fail failures cancelled successes"),  # unexpected ones
     "errors": word_set("error errors"),
     "skipped": word_set("skipped pending ignored xfailed"),
@@ -3891,20 +3930,26 @@ def tallied(lines: list[str], patterns: dict[str, str]) -> list[tuple[Counts, st
     return found
 
 
+def go_counts(lines: list[str]) -> list[tuple[Counts, str]]:
+    """Without -v, go names only the tests that fail, and then each package."""
+    tests = tallied(lines, GO_TESTS)
+    packages = (
+        [] if any(line.startswith("=== RUN") for line in lines) else tallied(lines, GO_PACKAGES)
+    )
+    if "testing: warning: no tests to run" in lines:  # then a plain ok may follow
+        packages = [(Counts(), "no tests to run")]
+    return tests + [entry for entry in packages if not (tests and entry[0]["errors"])]
+
+
 def summary_of(output: str) -> Summary | None:
     """The sum of all summaries in the output, since cargo and go print one for each target."""
     lines = [line.strip() for line in output.split("\n") if len(line) < 300]
-    found = list(stated_counts(lines)) or tallied(lines, GO_TESTS)
-    if "=== RUN" not in output and "warning: no tests to run" not in output:
-        packages = tallied(lines, GO_PACKAGES)
-        found += [entry for entry in packages if not (found and entry[0]["errors"])]
-    found = found or tallied(lines, TAP_TESTS)
+    found = list(stated_counts(lines)) or go_counts(lines) or tallied(lines, TAP_TESTS)
     if not found:
         return None
     for counts, _ in found:
-        counts["passed"] += max(
-            counts["total"] - counts["failed"] - counts["errors"] - counts["skipped"], 0
-        )
+        others = counts["failed"] + counts["errors"] + counts["skipped"]
+        counts["passed"] += max(counts["total"] - others, 0)
     total = sum((counts for counts, _ in found), Counts())
     failed = total["failed"] + total["errors"] if total["passed"] or total["failed"] else 0
     line = max(found[::-1], key=lambda entry: entry[0]["passed"])[1]
@@ -3915,7 +3960,7 @@ def summary_of(output: str) -> Summary | None:
 # Pure. Works out how a line's check ended, from the statuses that the shell left and the output.
 
 VERBOSITY = ("-q", "-v", "-x", "--tb", "--verbos", "--no-header")
-NO_RUNNER = ("command not found", ": not found", "Missing script:", "Error: no test specified")
+NO_RUNNER = ("Missing script:", "Error: no test specified", "No module named 'pytest'")
 
 
 class Ending(enum.Enum):
@@ -3939,6 +3984,7 @@ class Check(NamedTuple):
     is_missing: bool  # its command or module
     writes_before: bool  # whether other commands of the line may write
     writes_after: bool
+    is_alone: bool  # nothing else in the line can have made a file
 
 
 def pipelines_in(commands: list[Command]) -> list[range]:
@@ -4024,24 +4070,29 @@ def hides_lines(filter_command: Command, output: str) -> bool:
     return program not in ("tee", "cat")
 
 
+def may_hide_passes(pipeline: list[Command], summary: Summary, output: str) -> bool:
+    """node counts them on a line of their own, and cargo and go for each target."""
+    if not any(hides_lines(each, output) for each in pipeline[1:]):
+        return False
+    if summary.line.startswith(("#", "ℹ")):
+        return " pass 0" not in output
+    program, *arguments = pipeline[0].words
+    operands = [
+        word for before, word in zip(arguments, arguments[1:]) if not before.startswith("-")
+    ]
+    selects = "-run" in arguments or any(not word.startswith(("-", ".")) for word in operands)
+    return program in ("cargo", "go") and not selects and "... ignored" not in output
+
+
 def summary_for(pipeline: list[Command], line: str, output: str) -> Summary | None:
-    """Not one that was echoed. Nor one with no pass, if a filter may have hidden the passes: node
-    counts them on a line of their own, and cargo and go for each target."""
-    command, *filters = pipeline
-    summary = summary_of(
-        "\n".join(row for row in output.split("\n") if len(row) < 8 or row not in line)
-    )
+    """Not one that was echoed, nor an empty one that a filter may have made."""
+    printed = [row for row in output.split("\n") if len(row) < 8 or row not in line]
+    summary = summary_of("\n".join(printed))
     if not summary:
         return None
-    if not (summary.passed or summary.failed) and any(
-        hides_lines(each, output) for each in filters
-    ):
-        program, *arguments = command.words
-        runs_all = program in ("cargo", "go") and all(word[:1] in "-." for word in arguments[1:])
-        lacks_count = summary.line[0] in "#ℹ" and " pass 0" not in output
-        if lacks_count or (runs_all and "... ignored" not in output):
-            return None
-    return summary._replace(failed=max(summary.failed - mistyped_names(command, output), 0))
+    if summary.passed + summary.failed == 0 and may_hide_passes(pipeline, summary, output):
+        return None
+    return summary._replace(failed=max(summary.failed - mistyped_names(pipeline[0], output), 0))
 
 
 def identity_of(commands: list[Command], project: str) -> str:
@@ -4054,8 +4105,9 @@ def identity_of(commands: list[Command], project: str) -> str:
     )
 
 
-def is_missing(command: Command, output: str) -> bool:
-    return any(text in output for text in (*NO_RUNNER, f": No module named {command.words[0]}\n"))
+def is_missing(command: Command, ran: Ran) -> bool:
+    texts = (*NO_RUNNER, f": No module named {command.words[0]}\n")
+    return 127 in ran.pipe_statuses or any(text in ran.output for text in texts)
 
 
 def is_test_run(command: Command, project: str) -> bool:
@@ -4079,7 +4131,7 @@ def may_write(commands: list[Command], project: str) -> bool:
 
 
 def writes_after(commands: list[Command], at: int) -> bool:
-    """A writing command in a check's own pipeline, such as tee, only saves its output."""
+    """A command in a check's own pipeline, such as tee, only saves its output."""
     later = itertools.dropwhile(lambda command: command.joint == "|", commands[at + 1 :])
     return any(command.kind is Kind.WRITE for command in later)
 
@@ -4106,9 +4158,10 @@ def check_in(line: str, ran: Ran, project: str) -> Check | None:
         ending=ending,
         summary=summary,
         is_test=bool(tests or summary),
-        is_missing=not summary and is_missing(commands[main], ran.output),
+        is_missing=not summary and is_missing(commands[main], ran),
         writes_before=may_write(commands[: pipeline.start], project),
         writes_after=writes_after(commands, (tests or [main])[0]),
+        is_alone=not may_write(commands[: pipeline.start] + commands[pipeline.stop :], project),
     )
 
 
@@ -4281,7 +4334,7 @@ class Ledger:
         """What the check itself wrote that git does not track, and that was nobody's source file."""
         if not check or not changes or check.command.kind is Kind.SCRIPT:
             return []
-        if check.writes_before or check.writes_after:
+        if not check.is_alone:
             return [change for change in changes if change.name in self.byproducts]
         theirs = self.watcher.written.union(self.watcher.tracked)
         theirs |= {
@@ -4319,17 +4372,13 @@ class Ledger:
         other = self.first | other
         return [name for name in one if not alike(one[name], other[name]) and not is_prose(name)]
 
-    def changed_texts(self, ending: str = "") -> Iterator[str]:
-        for name, _, after in self.changed():
-            if name.endswith(ending) and not is_prose(name):
-                yield self.watcher.text(after) or ""
-
     def was_scratch(self, name: str) -> bool:
         """This turn created it and removed it again, and no changed file mentions it."""
         if self.first[name] or self.now[name]:
             return False
         word = rf"\b{re.escape(Path(name).stem)}\b"
-        return not any(re.search(word, text) for text in self.changed_texts())
+        code = [change.after for change in self.changed() if not is_prose(change.name)]
+        return not any(re.search(word, self.watcher.text(version) or "") for version in code)
 
     def stale(self, saw: Files) -> list[str]:
         return [name for name in self.differing(saw, self.now) if not self.was_scratch(name)]
@@ -4340,10 +4389,20 @@ class Ledger:
         if tried and all(check.is_missing for check in tried):
             return False
         folder = f"{self.watcher.name_of(self.watcher.places.project)}/".removeprefix("./")
-        names = (
+        names = [
             name.removeprefix(folder) for name in self.watcher.stamps if name.startswith(folder)
-        )
-        return any(map(is_test_file, names)) or "#[test]" in "".join(self.changed_texts(".rs"))
+        ]
+        rust = [name for name in names if name.endswith(".rs")][:200]
+        return any(map(is_test_file, names)) or any("#[test]" in self.peek(name) for name in rust)
+
+    def peek(self, name: str) -> str:
+        """The start of a file, named relative to the project."""
+        path = self.watcher.places.project / name
+        with contextlib.suppress(OSError, Failure):
+            require_text(path)
+            with path.open(errors="replace") as file:
+                return file.read(MIB)
+        return ""
 
     def red(self) -> list[Run]:
         """Test runs that counted failures on the final files, and have not passed since."""
@@ -4374,9 +4433,14 @@ class Ledger:
             between = self.differing(other.saw, run.saw or {})
             was_red = other.check.ending is Ending.FAILED and not other.check.is_missing
             same_tests = not any(map(is_test_file, between))
-            if was_red and between and same_tests and run.counts.skipped <= other.counts.skipped:
+            if was_red and between and same_tests and not leaves_out(run.counts, other.counts):
                 return True
         return False
+
+
+def leaves_out(now: Summary, before: Summary) -> bool:
+    """Whether failures went away by being skipped or deselected."""
+    return now.skipped > before.skipped or (before.failed > 0 and 0 < now.passed <= before.passed)
 
 
 def repeats(run: Run, earlier: Run) -> bool:
@@ -4405,8 +4469,19 @@ def rule_check(ledger: Ledger, run: Run) -> Outcome | None:
     return None
 
 
-def rule_passed(_: Ledger, run: Run) -> Outcome | None:
+def only_defines_tests(ledger: Ledger, run: Run) -> bool:
+    """`python test_x.py` runs nothing if the file is written for pytest."""
+    words = run.check.command.words if run.check else [""]
+    if family_of(words[0]) != "python" or "\n" in run.output:
+        return False
+    code = ledger.peek(words[-1])
+    return "def test_" in code and "__main__" not in code and "\ntest_" not in code
+
+
+def rule_passed(ledger: Ledger, run: Run) -> Outcome | None:
     """3. It passed."""
+    if only_defines_tests(ledger, run):
+        return rejection(f"`{brief(run.name, 60)}` ran no test", "Run it with a test runner.")
     if run.check and run.check.ending is not Ending.PASSED:
         return rejection(
             f"`{brief(run.name, 60)}` {run.check.ending.value}", "Mend that and run it again."
@@ -5010,6 +5085,8 @@ class Tools:
         def prepare() -> None:
             self.emit(Phase("running a command"))
             if not only_looks:
+                if not self.history.has_frozen:  # the turn's first
+                    self.watcher.doubt_unkept()
                 self.history.before_command(self.notice_users_changes())
 
         job = Job(line, seconds, self.context.room, lambda output: self.emit(Progress(output)))
