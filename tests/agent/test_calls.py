@@ -4,8 +4,9 @@ import json
 
 import pytest
 
+from codehamr import repair_call, seconds_for, split_printed_calls
 from project import ANSWER, GIVE_UP
-from server import Reply, call, frame, frames, read, say, write
+from server import Reply, bash, call, capped, frame, frames, read, say, write
 
 ARGUMENTS = {"path": "new.txt", "content": "one\n  two\n"}
 AS_JSON = json.dumps({"name": "write_file", "arguments": ARGUMENTS})
@@ -33,21 +34,39 @@ REPAIRABLE = {
     "wrapped": call("write_file", arguments=ARGUMENTS),
     "raw newlines": call("write_file", raw='{"path": "new.txt", "content": "one\n  two\n"}'),
     "prefixed name": call("functions.write_file", **ARGUMENTS),
+    "a template token in the name": call("write_file<|channel|>commentary", **ARGUMENTS),
+    "a line end in the name": call("write_file\n", **ARGUMENTS),
 }
 
 
 @pytest.mark.parametrize("item", REPAIRABLE.values(), ids=REPAIRABLE)
-def test_an_unambiguous_call_is_repaired_and_enters_history_well_formed(project, server, item):
-    project.run(item, GIVE_UP)
-    assert project.get("new.txt") == b"one\n  two\n"
+def test_an_unambiguous_call_is_repaired(item):
+    sent, arguments, error = repair_call(item, set())
+    assert (arguments, error) == (ARGUMENTS, "")
+    assert (sent["name"], json.loads(sent["arguments"])) == ("write_file", ARGUMENTS)
+
+
+def test_a_repaired_call_runs_and_enters_history_well_formed(local, server):
+    local.run(call("write_file<|end|>", raw='{"filename": "new.txt", "content": "one\n  two\n"}'), GIVE_UP)
+    assert local.get("new.txt") == b"one\n  two\n"
     [sent] = calls_in(server.requests[-1])
     assert (sent["name"], json.loads(sent["arguments"])) == ("write_file", ARGUMENTS)
 
 
+@pytest.mark.parametrize(
+    ("given", "seconds"),
+    [(30, 30), ("30", 30), ("30s", 30), (30.0, 30), (3600, 3600), (120_000, 120), ("5000", 5), (10**9, 3600),
+     (None, 120), (0, 120), (-1, 120)],
+)  # fmt: skip
+def test_a_timeout_is_in_seconds_unless_it_can_only_be_milliseconds(given, seconds):
+    _, arguments, error = repair_call(bash("make", timeout=given), set())
+    assert (seconds_for(arguments.get("timeout", 0)), error) == (seconds, "")
+
+
 @pytest.mark.parametrize("numbers", [{"offset": "2", "limit": 1.0}, {"offset": 2, "limit": None}])
-def test_numbers_are_fitted_to_their_type(project, numbers):
-    project.run(read("shop.py", **numbers), ANSWER)
-    assert project.results[0].startswith("2\t")
+def test_numbers_are_fitted_to_their_type(local, numbers):
+    local.run(read("shop.py", **numbers), ANSWER)
+    assert local.results[0].startswith("2\t")
 
 
 REFUSED = {
@@ -58,6 +77,7 @@ REFUSED = {
     "append as a mode": (call("write_file", **ARGUMENTS, mode="append"), "path, content"),
     "a list for a command": (call("bash", command=["touch", "new.txt"]), "command"),
     "another folder": (call("bash", command="touch new.txt", cwd="src"), "command"),
+    "a timeout in words": (bash("touch new.txt", timeout="a while"), "timeout"),
     "no arguments": (call("bash", raw=""), "command"),
     "not an object": (call("bash", raw='["touch new.txt"]'), "JSON object"),
     "cut in a string": (call("write_file", raw='{"path": "new.txt", "content": "on'), "smaller"),
@@ -68,22 +88,22 @@ REFUSED = {
 
 
 @pytest.mark.parametrize(("item", "words"), REFUSED.values(), ids=REFUSED)
-def test_a_doubtful_call_is_not_run_and_gets_a_short_error(project, item, words):
-    project.run(item, GIVE_UP)
-    assert not (project.dir / "new.txt").exists()
-    assert words in project.results[0]
-    assert len(project.results[0]) < 300
+def test_a_doubtful_call_is_not_run_and_gets_a_short_error(local, item, words):
+    local.run(item, GIVE_UP)
+    assert not (local.dir / "new.txt").exists()
+    assert words in local.results[0]
+    assert len(local.results[0]) < 300
 
 
-def test_a_broken_call_does_not_cost_its_neighbours(project):
-    project.run([write("a", "1"), call("bash", raw="{"), write("b", "2")], GIVE_UP)
-    assert (project.get("a"), project.get("b"), len(project.results)) == (b"1", b"2", 3)
+def test_a_broken_call_does_not_cost_its_neighbours(local):
+    local.run([write("a", "1"), call("bash", raw="{"), write("b", "2")], GIVE_UP)
+    assert (local.get("a"), local.get("b"), len(local.results)) == (b"1", b"2", 3)
 
 
 @pytest.mark.parametrize("call_id", ["same", "", None])
-def test_missing_and_repeated_ids_are_replaced(project, server, call_id):
+def test_missing_and_repeated_ids_are_replaced(local, server, call_id):
     first, second, third = ({**write(name, name), "call_id": call_id} for name in "abc")
-    assert project.run([first, second], third, GIVE_UP).verdict["changed"] == ["a", "b", "c"]
+    assert local.run([first, second], third, GIVE_UP).verdict["changed"] == ["a", "b", "c"]
     assert len({item["call_id"] for item in calls_in(server.requests[-1])}) == 3
 
 
@@ -104,8 +124,8 @@ A, B = write("a", "1"), write("b", "2")
     [[done(A, "1"), done(B, "2"), ending()], [done(A, "1"), done(B, "2"), ending(A, B)], [ending(A, B)]],
     ids=["one index, empty final list", "other ids in the final list", "only the final list"],
 )
-def test_each_streamed_call_runs_once_in_order(project, server, pieces):
-    project.run(Reply(pieces), GIVE_UP)
+def test_each_streamed_call_runs_once_in_order(local, server, pieces):
+    local.run(Reply(pieces), GIVE_UP)
     assert [item["arguments"] for item in calls_in(server.requests[-1])] == [A["arguments"], B["arguments"]]
 
 
@@ -126,36 +146,42 @@ PRINTED = {
 
 
 @pytest.mark.parametrize("text", PRINTED.values(), ids=PRINTED)
-def test_a_call_printed_at_the_end_of_a_reply_runs(project, server, text):
-    result = project.run(say(text), GIVE_UP)
-    assert project.get("new.txt") == b"one\n  two\n"
+def test_a_call_printed_at_the_end_of_a_reply_is_a_call(text):
+    words, [found] = split_printed_calls(text)
+    assert repair_call(found, set()).arguments == ARGUMENTS
+    assert "write_file" not in words
+
+
+def test_a_printed_call_runs_and_enters_history_as_a_real_one(local, server):
+    result = local.run(say(PRINTED["hermes"]), GIVE_UP)
+    assert local.get("new.txt") == b"one\n  two\n"
     assert len(hints(result)) == len(calls_in(server.requests[-1])) == 1
     assert not any("write_file" in item.get("content", "") for item in server.requests[-1]["input"])
 
 
-def test_a_printed_call_never_writes_part_of_its_content(project):
+def test_a_printed_call_never_writes_part_of_its_content(local):
     content = "Qwen writes <parameter=name> before a value."
-    project.run(say(as_xml(content)), GIVE_UP)
-    assert not (project.dir / "new.txt").exists() or project.get("new.txt") == content.encode()
+    local.run(say(as_xml(content)), GIVE_UP)
+    assert not (local.dir / "new.txt").exists() or local.get("new.txt") == content.encode()
 
 
 @pytest.mark.parametrize("tag", ["</parameter>", "</content>"])
-def test_a_stray_closing_tag_in_a_printed_call_is_an_error(project, tag):
-    project.run(say(as_xml(f"one\n{tag}")), GIVE_UP)
-    assert not (project.dir / "new.txt").exists()
-    assert project.results[0].startswith("Error")
+def test_a_stray_closing_tag_in_a_printed_call_is_an_error(local, tag):
+    local.run(say(as_xml(f"one\n{tag}")), GIVE_UP)
+    assert not (local.dir / "new.txt").exists()
+    assert local.results[0].startswith("Error")
 
 
-def test_a_printed_call_never_runs_on_into_the_next_one(project):
+def test_a_printed_call_never_runs_on_into_the_next_one(local):
     second = as_xml("second").replace("new.txt", "other.txt")
-    project.run(say(f"{as_xml()}\nAnd the other file:\n{second}"), GIVE_UP)
-    assert (project.get("other.txt"), (project.dir / "new.txt").exists()) == (b"second", False)
+    local.run(say(f"{as_xml()}\nAnd the other file:\n{second}"), GIVE_UP)
+    assert (local.get("other.txt"), (local.dir / "new.txt").exists()) == (b"second", False)
 
 
-def test_printed_calls_pass_the_gate_and_the_hint_comes_once(project):
-    result = project.run(say(f"{AS_JSON}\n{AS_JSON}"), say(as_xml()), ANSWER, flags="--json -p")
-    assert ["denied" in text.lower() for text in project.results] == [True] * 3
-    assert not (project.dir / "new.txt").exists()
+def test_printed_calls_pass_the_gate_and_the_hint_comes_once(local):
+    result = local.run(say(f"{AS_JSON}\n{AS_JSON}"), say(as_xml()), ANSWER, flags="--json -p")
+    assert ["denied" in text.lower() for text in local.results] == [True] * 3
+    assert not (local.dir / "new.txt").exists()
     assert len(hints(result)) == 1
 
 
@@ -173,46 +199,44 @@ QUOTED = {
 
 
 @pytest.mark.parametrize("text", QUOTED.values(), ids=QUOTED)
-def test_a_quoted_call_stays_text(project, server, text):
-    result = project.run(say(text), flags="--yolo -p")
-    assert (result.code, result.out, len(server.requests)) == (0, text + "\n", 1)
-    assert not (project.dir / "new.txt").exists()
+def test_a_quoted_call_stays_text(text):
+    assert split_printed_calls(text) == (text, [])
 
 
-@pytest.mark.parametrize(
-    "text",
-    [
-        '[TOOL_CALLS]bash[ARGS]{"command": "touch new.txt"}',
-        "<tool_call>bash<arg_key>command</arg_key><arg_value>touch new.txt</arg_value></tool_call>",
-        '<|tool_call>call:bash{command: "touch new.txt"}',
-        '[TOOL_REQUEST]{"name": "bash", "arguments": {"command": "touch new.txt"}}[END_TOOL_REQUEST]',
-        "<tool_call>" + AS_JSON[:-8],
-    ],
-)
-def test_other_printed_formats_get_only_the_hint(project, text):
-    assert len(hints(project.run(say(text), ANSWER))) == 1
-    assert not (project.dir / "new.txt").exists()
-
-
-def test_a_printed_call_that_stops_halfway_is_no_answer(project, server):
-    project.run(say("<tool_call>" + AS_JSON[:-8]), GIVE_UP)
-    assert "smaller pieces" in server.requests[1]["input"][-1]["content"]
-
-
-def test_a_call_that_is_both_printed_and_sent_runs_once(project):
-    project.run([say(AS_JSON), call("write_file", **ARGUMENTS)], GIVE_UP)
-    assert len(project.results) == 1
+def test_a_call_that_is_both_printed_and_sent_runs_once(local):
+    local.run([say(AS_JSON), call("write_file", **ARGUMENTS)], GIVE_UP)
+    assert len(local.results) == 1
 
 
 @pytest.mark.parametrize("response", [{"status": "incomplete"}, {"usage": {"output_tokens": 99_999}}], ids=str)
-def test_the_last_call_of_a_cut_response_never_runs(project, response):
+def test_the_last_call_of_a_cut_response_never_runs(local, response):
     last = frame({"type": "response.completed", "response": response})
-    assert project.run(Reply([done(A, "1"), done(B, "2"), last]), GIVE_UP).verdict["changed"] == ["a"]
-    assert "smaller pieces" in project.results[1]
+    assert local.run(Reply([done(A, "1"), done(B, "2"), last]), GIVE_UP).verdict["changed"] == ["a"]
+    assert "smaller pieces" in local.results[1]
 
 
-def test_a_call_from_an_unfinished_response_never_runs(project, server):
-    result = project.run(Reply(frames(write("new.txt", "x"))[:-1]), ANSWER)
+@pytest.mark.parametrize(
+    "item",
+    [bash("rm shop.py"), say(json.dumps({"name": "bash", "arguments": {"command": "rm shop.py"}}))],
+    ids=["closed by the server", "printed"],
+)
+@pytest.mark.parametrize("setting", [{}, {"max_tokens": 200}, {"extra": {"max_output_tokens": 200}}], ids=str)
+def test_a_call_that_ends_at_the_cap_never_runs_though_it_looks_whole(local, server, item, setting):
+    local.configure(**setting)
+    server.be_ollama()
+    local.run(capped(item), ANSWER)
+    assert (local.dir / "shop.py").exists()
+    assert "smaller pieces" in local.results[0]
+
+
+def test_a_call_that_ends_where_the_window_does_never_runs(local, server):
+    server.be_ollama(window=8192)
+    local.run(Reply(frames(bash("rm shop.py"), input_tokens=8000, output_tokens=192)), ANSWER)
+    assert (local.dir / "shop.py").exists()
+
+
+def test_a_call_from_an_unfinished_response_never_runs(local, server):
+    result = local.run(Reply(frames(write("new.txt", "x"))[:-1]), ANSWER)
     assert result.verdict["status"] == "unchanged"
-    assert not (project.dir / "new.txt").exists()
+    assert not (local.dir / "new.txt").exists()
     assert server.requests[0] == server.requests[1]

@@ -18,8 +18,8 @@ def recording(name):
     return Reply([body], int(status.split()[1]), headers)
 
 
-def play(project, *steps):
-    return project.run(*(recording(step) if isinstance(step, str) else step for step in steps), flags="--json -p")
+def play(local, *steps):
+    return local.run(*(recording(step) if isinstance(step, str) else step for step in steps), flags="--json -p")
 
 
 def replies(result):
@@ -44,9 +44,9 @@ ANSWERS = {  # how the text begins, and the tokens in and out
 
 
 @pytest.mark.parametrize("name", ANSWERS)
-def test_an_answer_arrives_once_with_its_usage(project, name):
+def test_an_answer_arrives_once_with_its_usage(local, name):
     start, *tokens = ANSWERS[name]
-    result = play(project, name)
+    result = play(local, name)
     [text] = replies(result)
     assert (result.code, text.find(start), text.count(start)) == (0, 0, 1)
     assert [result.verdict["input_tokens"], result.verdict["output_tokens"]] == tokens
@@ -65,11 +65,11 @@ CALLS = {
 
 
 @pytest.mark.parametrize("name", CALLS)
-def test_each_call_is_answered_and_sent_back_well_formed(project, server, name):
-    play(project, name, say("Unverified: denied"))
+def test_each_call_is_answered_and_sent_back_well_formed(local, server, name):
+    play(local, name, say("Unverified: denied"))
     calls = [item for item in server.requests[1]["input"] if item["type"] == "function_call"]
     assert [(item["name"], json.loads(item["arguments"])) for item in calls] == CALLS[name]
-    assert ("smaller pieces" in project.results[0]) == ("cut" in name)
+    assert ("smaller pieces" in local.results[0]) == ("cut" in name)
     assert ("Sure, running it now." in flat(server.requests[1])) == ("text-then" in name)
 
 
@@ -77,8 +77,8 @@ LOST = ["llama-cut-before-call-name", "ollama-cut-before-call-name", "ollama-cut
 
 
 @pytest.mark.parametrize("name", LOST)
-def test_a_lost_call_is_not_taken_for_the_end(project, server, name):
-    assert replies(play(project, name, ANSWER)) == ["It adds them."]
+def test_a_lost_call_is_not_taken_for_the_end(local, server, name):
+    assert replies(play(local, name, ANSWER)) == ["It adds them."]
     assert "[codehamr]" in server.requests[1]["input"][-1]["content"]
 
 
@@ -100,10 +100,10 @@ CUT = {
 
 
 @pytest.mark.parametrize("name", CUT)
-def test_text_that_was_cut_but_says_completed_is_continued(project, server, name):
-    project.configure(max_tokens=100)
+def test_text_that_was_cut_but_says_completed_is_continued(local, server, name):
+    local.configure(max_tokens=100)
     server.pages["/props"] = {"default_generation_settings": {"n_ctx": 4096}}
-    [text] = replies(play(project, with_usage(name, **CUT[name]), say(" The end.")))
+    [text] = replies(play(local, with_usage(name, **CUT[name]), say(" The end.")))
     assert text.startswith("Once upon a time")
     assert text.endswith(" The end.")
 
@@ -112,8 +112,8 @@ PASSING = ["llama-loading", "llama-bad-arguments", "llama-lone-surrogate", "olla
 
 
 @pytest.mark.parametrize("name", PASSING)
-def test_a_passing_failure_is_retried_with_the_same_request(project, server, name):
-    assert replies(play(project, name, ANSWER)) == ["It adds them."]
+def test_a_passing_failure_is_retried_with_the_same_request(local, server, name):
+    assert replies(play(local, name, ANSWER)) == ["It adds them."]
     assert server.requests[0] == server.requests[1]
 
 
@@ -129,8 +129,8 @@ REFUSALS = {
 
 
 @pytest.mark.parametrize("name", REFUSALS)
-def test_a_refusal_is_explained_and_not_sent_again(project, server, name):
-    result = play(project, name)
+def test_a_refusal_is_explained_and_not_sent_again(local, server, name):
+    result = play(local, name)
     assert (result.code, len(server.requests)) == (1, 1)
     assert REFUSALS[name] in result.verdict["reason"]
 
@@ -138,8 +138,8 @@ def test_a_refusal_is_explained_and_not_sent_again(project, server, name):
 REFUSED_REASONING = "llama-reasoning-encrypted-only"
 
 
-def test_refused_reasoning_is_left_out_from_then_on(project, server):
-    assert play(project, [think("hm"), read("shop.py")], REFUSED_REASONING, read("."), ANSWER).code == 0
+def test_refused_reasoning_is_left_out_from_then_on(local, server):
+    assert play(local, [think("hm"), read("shop.py")], REFUSED_REASONING, read("."), ANSWER).code == 0
     assert ["reasoning" in flat(request) for request in server.requests] == [False, True, False, False]
 
 
@@ -147,9 +147,9 @@ SILENT_CUTS = ["ollama-overflow-history", "ollama-overflow-one-message"]
 
 
 @pytest.mark.parametrize("name", SILENT_CUTS)
-def test_the_answer_to_a_silently_cut_prompt_is_not_used(project, name):
-    project.put("long", "a line of plain words\n" * 1000)
-    result = play(project, read("long"), name, ANSWER)
+def test_the_answer_to_a_silently_cut_prompt_is_not_used(local, name):
+    local.put("long", "a line of plain words\n" * 1000)
+    result = play(local, read("long"), name, ANSWER)
     assert replies(result) == ["It adds them."]
     assert "OLLAMA_CONTEXT_LENGTH" in result.err
 
@@ -163,23 +163,23 @@ OLLAMA_PAGES = {
 OLLAMA_STATES = ["ollama-api-ps-unloaded", "ollama-api-ps-loaded"]
 
 
-def assert_window_is_512(project, server):
-    project.configure(llm="smol135")
-    result = play(project, ANSWER)
+def assert_window_is_512(local, server):
+    local.configure(llm="smol135")
+    result = play(local, ANSWER)
     assert (result.code, server.requests) == (1, [])
     assert "512" in result.verdict["reason"]
 
 
 @pytest.mark.parametrize("name", LLAMA_PAGES)
-def test_llama_servers_pages_give_the_served_window(project, server, name):
+def test_llama_servers_pages_give_the_served_window(local, server, name):
     server.pages[LLAMA_PAGES[name]] = recording(name)
-    assert_window_is_512(project, server)
+    assert_window_is_512(local, server)
 
 
-def test_ollamas_window_is_read_after_loading_the_model(project, server):
+def test_ollamas_window_is_read_after_loading_the_model(local, server):
     server.pages |= {path: recording(name) for name, path in OLLAMA_PAGES.items()}
     server.pages["/api/ps"] = lambda _: recording(OLLAMA_STATES[any("generate" in hit.path for hit in server.hits)])
-    assert_window_is_512(project, server)
+    assert_window_is_512(local, server)
 
 
 def test_every_recording_has_a_case():

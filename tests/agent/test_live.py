@@ -3,30 +3,20 @@
 The profile and its key are read from that project. The turn itself runs read-only in a scratch folder.
 """
 
-import argparse
 import os
 import shutil
 from pathlib import Path
 
 import pytest
 
-from codehamr import Agent, Plain
+from codehamr import Agent, Call, Delta, Health, Mode, Notice, Options, Result, Status, Stream
 
 PROJECT, _, PROFILE = os.environ.get("CODEHAMR_LIVE", "").rpartition(":")
 WORD = "marmalade"
 
 
-class Recorder(Plain):
-    def __init__(self):
-        super().__init__()
-        self.events = []
-
-    def emit(self, kind, **event):
-        self.events.append((kind, event))
-        super().emit(kind, **event)
-
-    def ask(self, question, secret=False):
-        return "y"  # only the profile's trust is asked about, and naming it in CODEHAMR_LIVE is the answer
+def agree(_question):
+    return "y"  # only the profile's trust is asked about, and naming it in CODEHAMR_LIVE is the answer
 
 
 @pytest.mark.skipif(not PROJECT, reason="CODEHAMR_LIVE=PROJECT:PROFILE runs a turn on a real provider")
@@ -38,21 +28,19 @@ def test_a_real_provider_activates_calls_a_tool_and_streams_the_answer(tmp_path,
     (tmp_path / "notes.txt").write_text(f"The secret word is {WORD}.\n")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("CODEHAMR_HOME", str(tmp_path / "settings"))
-    options = argparse.Namespace(
-        model=PROFILE, check="", resume=False, yolo=False, readonly=True, print=True, max_steps=6
-    )
-    front = Recorder()
-    agent = Agent(options, front.emit, front.ask)
-    assert agent.client.profile.name == PROFILE
+    options = Options("", True, "", PROFILE, None, Mode.READONLY, max_steps=6, update=False)
+    events = []
+    agent = Agent(options, events.append, agree)
+    assert agent.server.profile.name == PROFILE
 
-    agent.client.probe()
-    assert not agent.client.lacks_model
+    agent.server.probe()
+    assert agent.server.health is Health.FINE
 
     verdict = agent.turn('Read the file "./notes.txt"')
-    kinds = [kind for kind, _ in front.events]
-    assert verdict["status"] != "error", verdict["reason"]
-    assert ("call", {"tool": "read_file", "text": "notes.txt"}) in front.events
-    assert not any("came as text" in event["text"] for kind, event in front.events if kind == "notice")
-    streamed = [event["text"] for kind, event in front.events[kinds.index("result") :] if kind == "text"]
+    assert verdict.status is not Status.ERROR, verdict.reason
+    assert Call("read_file", "notes.txt") in events
+    assert not any("as text" in event.text for event in events if isinstance(event, Notice))
+    later = events[list(map(type, events)).index(Result) :]
+    streamed = [event.text for event in later if isinstance(event, Delta) and event.stream is Stream.TEXT]
     assert len(streamed) > 1
     assert WORD in "".join(streamed).lower()

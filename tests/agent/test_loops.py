@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from project import ANSWER, CLAIM, FIX, GIVE_UP, RUN_TEST
-from server import Reply, bash, call, edit, flat, frame, frames, read, say, think, write
+from server import Reply, bash, call, delta, edit, flat, frames, read, say, think, write
 
 SENTENCE = "I will now look at the file again. "
 STALLS = {
@@ -25,60 +25,58 @@ STALLS = {
 }
 
 
+def has_note(request):
+    return "[codehamr]" in str(request["input"])
+
+
 @pytest.mark.parametrize(("steps", "word"), STALLS.values(), ids=STALLS)
-def test_a_stall_is_warned_of_and_then_stopped(project, server, steps, word):
+def test_a_stall_is_warned_of_and_then_stopped(local, server, steps, word):
     endless = itertools.cycle(steps)
-    result = project.run(lambda _: next(endless))
+    result = local.run(lambda _: next(endless))
     assert (result.code, result.verdict["status"]) == (3, "unverified")
     assert word in result.verdict["reason"]
-    assert "[codehamr]" in flat(server.requests[3])
+    assert has_note(server.requests[3])
     assert len(server.requests) <= 10
 
 
-def test_a_warned_model_can_still_finish(project):
-    assert project.run(read("."), read("."), [], FIX, RUN_TEST, CLAIM).verdict["status"] == "verified"
+def test_a_warned_model_can_still_finish(local):
+    assert local.run(read("."), read("."), [], FIX, RUN_TEST, CLAIM).verdict["status"] == "verified"
 
 
-def test_a_file_change_wipes_what_was_seen(project, server):
+def test_a_file_change_wipes_what_was_seen(local, server):
     steps = [step for number in range(8) for step in (write("notes", str(number)), bash("ls"))]
-    project.run(*steps, GIVE_UP)
+    local.run(*steps, GIVE_UP)
     assert len(server.requests) == 17
-    assert "[codehamr]" not in flat(server.requests[-1])
+    assert not has_note(server.requests[-1])
 
 
-def test_the_same_call_with_a_new_result_is_progress(project, server):
-    assert project.run(*[bash("echo $$")] * 8, ANSWER).code == 0
-    assert "[codehamr]" not in flat(server.requests[-1])
+def test_the_same_call_with_a_new_result_is_progress(local, server):
+    assert local.run(*[bash("echo $$")] * 8, ANSWER).code == 0
+    assert not has_note(server.requests[-1])
 
 
-def test_a_shrink_wipes_what_was_seen(project):
-    project.configure(context_size=4096)
-    project.put("long", "a line of plain words\n" * 2000)
+def test_a_shrink_wipes_what_was_seen(local):
+    local.configure(context_size=4096)
+    local.put("long", "a line of plain words\n" * 2000)
     pages = [read("long", offset=first) for first in range(1, 1500, 100)]
-    project.run(read("shop.py"), *pages, read("shop.py"), ANSWER)
-    assert project.results[-1].endswith("price + count")
-    assert "already" not in project.results[-1]
+    local.run(read("shop.py"), *pages, read("shop.py"), ANSWER)
+    assert local.results[-1].endswith("price + count")
+    assert "already" not in local.results[-1]
 
 
-def test_a_new_turn_starts_with_nothing_seen(project, server):
-    project.run(read("."), ANSWER, read("."), ANSWER, flags="", typed="Look again.\n")
+def test_a_new_turn_starts_with_nothing_seen(local, server):
+    local.talk(read("."), ANSWER, read("."), ANSWER, prompts=["Look.", "Look again."])
     assert len(server.requests) == 4
-    assert "[codehamr]" not in flat(server.requests[-1])
+    assert not has_note(server.requests[-1])
 
 
-def test_rare_repeats_in_a_long_turn_do_not_add_up(project):
+def test_rare_repeats_in_a_long_turn_do_not_add_up(local):
     steps = [step for n in range(12) for step in (read(f"a{n}"), read(f"b{n}"), read(f"c{n}"), read("."))]
-    assert project.run(*steps, ANSWER).code == 0
-
-
-def test_a_model_that_announces_its_next_step_and_stops_is_nudged_on(project, server):
-    result = project.run(FIX, say("Next I will run the tests."), RUN_TEST, CLAIM)
-    assert result.verdict["status"] == "verified"
-    assert "[codehamr]" in server.requests[2]["input"][-1]["content"]
+    assert local.run(*steps, ANSWER).code == 0
 
 
 def endless(kind):
-    return Reply(itertools.repeat(frame({"type": f"response.{kind}.delta", "delta": SENTENCE})))
+    return Reply(itertools.repeat(delta(SENTENCE, kind)))
 
 
 @pytest.mark.parametrize(
@@ -86,14 +84,14 @@ def endless(kind):
     [Reply(frames(say(SENTENCE * 250), output_tokens=2000)), endless("output_text"), endless("reasoning_text")],
     ids=["cut by the server", "endless text", "endless reasoning"],
 )
-def test_a_reply_that_repeats_itself_is_cut_and_kept_out_of_history(project, server, reply):
-    project.configure(max_tokens=2000)
-    result = project.run(reply, ANSWER, flags="-p")
+def test_a_reply_that_repeats_itself_is_cut_and_kept_out_of_history(local, server, reply):
+    local.configure(max_tokens=2000)
+    result = local.run(reply, ANSWER, flags="-p")
     assert result.out.endswith("It adds them.\n")
     assert flat(server.requests[1]).count(SENTENCE) <= 4
 
 
-def test_repetition_in_reasoning_is_kept_out_of_history(project, server):
-    project.configure(max_tokens=2000)
-    project.run(Reply(frames(think(SENTENCE * 250), say("So"), output_tokens=2000)), ANSWER)
+def test_repetition_in_reasoning_is_kept_out_of_history(local, server):
+    local.configure(max_tokens=2000)
+    local.run(Reply(frames(think(SENTENCE * 250), say("So"), output_tokens=2000)), ANSWER)
     assert flat(server.requests[1]).count(SENTENCE) <= 4

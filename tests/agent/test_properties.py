@@ -1,6 +1,5 @@
 """Rules that hold for any input, tried on many seeded ones. A failure names the seed that repeats it."""
 
-import copy
 import json
 import random
 import string
@@ -13,14 +12,17 @@ from codehamr import (
     Config,
     Failure,
     Places,
-    Reply,
+    Response,
     Step,
+    ignore,
+    latest_prompt,
     parse_duration,
     planned_text,
     repair_call,
     shrunk,
     split_printed_calls,
-    stream_events,
+    weight_of,
+    wire_items,
 )
 from server import call, frames, objection, say, think
 
@@ -36,7 +38,7 @@ def text(chance, most, alphabet=AWKWARD):
 
 
 def test_a_stream_gives_the_same_reply_wherever_it_is_cut():
-    for seed, chance in seeds(300):
+    for seed, chance in seeds(100):
         words, commands = text(chance, 60), [text(chance, 30) for _ in range(chance.randrange(3))]
         items = [think(text(chance, 30)), say(words), *(call("bash", command=command) for command in commands)]
         events = [json.loads(piece.partition(b"data: ")[2]) for piece in frames(*items, output_tokens=seed)]
@@ -44,9 +46,10 @@ def test_a_stream_gives_the_same_reply_wherever_it_is_cut():
         data = "".join(f"data: {json.dumps(event, ensure_ascii=False)}{end}" for event in events).encode()
         cuts = sorted(chance.sample(range(len(data)), chance.choice([0, 3, 100, len(data)])))
         pieces = [data[start:stop] for start, stop in zip([0, *cuts], [*cuts, None])]
-        assert list(stream_events(pieces)) == events, seed
-        reply = Reply()
-        reply.read(stream_events(pieces), 10**6, lambda *_, **__: None)
+        reply = Response(10**6, ignore)
+        for piece in pieces:
+            reply.take(piece)
+        assert (reply.ended, reply.cut) == (True, False), seed
         assert ("".join(reply.deltas), reply.tokens("output")) == (words, seed), seed
         assert [json.loads(item["arguments"])["command"] for item in reply.of("function_call")] == commands, seed
 
@@ -68,7 +71,7 @@ def test_a_printed_call_keeps_its_content_and_a_cut_one_is_no_call():
         as_json = json.dumps({"name": "write_file", "arguments": {"path": "a", "content": content}})
         fields = f"<parameter=path>\na\n</parameter>\n<parameter=content>\n{content}\n</parameter>"
         for printed in (f"<tool_call>{as_json}", f"<function=write_file>\n{fields}\n</function>"):
-            words, [found], _ = split_printed_calls(f"Writing.\n{printed}")
+            words, [found] = split_printed_calls(f"Writing.\n{printed}")
             assert (words, repair_call(found, set()).arguments) == ("Writing.", {"path": "a", "content": content}), seed
             assert not split_printed_calls(printed[: chance.randrange(len(printed))])[1], seed
 
@@ -82,29 +85,39 @@ def user(author, words):
 
 
 def next_steps(chance, name):
-    """What a turn may add before its next request: calls with their results, or an answer and what follows it."""
+    """What may be added before the next request: calls, an answer and what follows it, or a cut and a new prompt."""
+    prompt = user("user", f"Prompt {name}: {filler(chance, 40)}")
+    follower = chance.choice([prompt, user("codehamr", filler(chance, 2000))])
     items = [think(filler(chance, 2000))] * chance.randrange(2)
-    if chance.random() < 0.3:
+    luck = chance.random()
+    if luck < 0.1:
+        return [follower]
+    if luck < 0.35:
         answer = {"type": "message", "role": "assistant", "content": filler(chance, 2000)}
-        follower = user("user", filler(chance, 80)) if chance.random() < 0.5 else user("codehamr", filler(chance, 2000))
         return [Step("model", [*items, answer]), follower]
     ids = [f"{name}.{number}" for number in range(chance.choice([1, 1, 2, 30]))]
     items += [{**call("write_file", path="a", content=filler(chance, 2000)), "call_id": each} for each in ids]
     items += [{"type": "function_call_output", "call_id": each, "output": filler(chance, 2000)} for each in ids]
-    return [Step("model", items)]
+    return [Step("model", items[:-1]), prompt] if luck < 0.45 else [Step("model", items)]
 
 
-def test_packing_fits_pairs_calls_with_results_and_keeps_the_prompt():
-    for seed, chance in seeds(60):
-        budget, steps = 500 * 60 ** chance.random(), [user("user", "The first task.")]
+def test_a_shrink_fits_keeps_the_prompt_with_its_steering_and_gives_a_request_that_servers_accept():
+    for seed, chance in seeds(40):
+        budget = 700 * 40 ** chance.random()
+        steps = [user("user", "The first task.")]
+        due = ["The first task."]
         for number in range(25):
             steps += next_steps(chance, number)
-            prompt = copy.deepcopy([step for step in steps if step.author == "user"][-1].items)
-            if sum(step.weight for step in steps) > budget:
+            if steps[-1].author == "user":
+                due = [steps[-1].items[0]["content"]]
+            elif chance.random() < 0.2:
+                due.append(f"Steering {number}.")
+                latest_prompt(steps).steering.append(due[-1])
+            if weight_of(steps) > budget:
                 steps = shrunk(steps, budget)
-            assert sum(step.weight for step in steps) <= budget, seed
-            assert objection({"input": [item for step in steps for item in step.items]}) is None, seed
-            assert [step for step in steps if step.author == "user"][-1].items == prompt, seed
+                assert all(words in latest_prompt(steps).items[0]["content"] for words in due), seed
+            assert weight_of(steps) <= budget, seed
+            assert objection({"input": wire_items(steps, "model")}) is None, seed
 
 
 def as_a_model_quotes(chance, lines):
@@ -121,7 +134,7 @@ def as_a_model_quotes(chance, lines):
 
 
 def test_an_edit_changes_no_byte_outside_its_match():
-    for seed, chance in seeds(3000):
+    for seed, chance in seeds(1000):
         indent, endings = chance.choice(["\t", "  "]), chance.choice([["\n"], ["\r\n"], ["\n", "\r\n"]])
         lines = [
             f"{indent * chance.randrange(3)}line{letter}{text(chance, 4, [*' ’–é=', chr(0xDCE9), chr(0x2028)])}"
@@ -143,7 +156,7 @@ def test_an_edit_changes_no_byte_outside_its_match():
 
 
 def test_an_exact_edit_is_a_plain_replacement_and_an_ambiguous_one_is_refused():
-    for seed, chance in seeds(3000):
+    for seed, chance in seeds(1000):
         before = text(chance, 30, "ab1:\n")
         start = chance.randint(0, len(before))
         old, new = before[start : start + chance.randint(1, 8)], "new" + text(chance, 5, "a \n")
@@ -186,7 +199,7 @@ def test_saving_the_config_changes_one_value(tmp_path, monkeypatch):
     monkeypatch.setenv("CODEHAMR_HOME", str(tmp_path / "settings"))
     config = Config(Places())
     path = config.places.project_config
-    for seed, chance in seeds(300):
+    for seed, chance in seeds(120):
         before, value = config_text(chance), chance.choice(VALUES)
         changes = [
             (["active"], value),

@@ -8,9 +8,11 @@ more than a second of processor time. Some inputs repeat a piece up to the targe
 
 import contextlib
 import json
+import os
 import random
 import signal
 import sys
+import tempfile
 import time
 import traceback
 from pathlib import Path
@@ -21,6 +23,7 @@ import codehamr
 from server import bash, frames, say, think
 
 CAPTURES = Path(__file__).parent.parent / "captures"
+RUNNERS = CAPTURES.with_name("runners")
 PIECES = [
     *"\0\t\n\r\x1b \"'`\\$&|;:#=<>()[]{}*!-.,0é大\ufeff\u2028\x85\udc80²٣",
     "null",
@@ -34,33 +37,56 @@ CALL = '{"name": "edit_file", "arguments": {"path": "a", "old_string": "b", "new
 
 
 def stream(text):
-    data, reply = text.encode(errors="surrogateescape"), codehamr.Reply()
+    data = text.encode(errors="surrogateescape")
+    response = codehamr.Response(10**6, codehamr.ignore)
     size = len(data) % 500 + 1
-    pieces = (data[at : at + size] for at in range(0, len(data), size))
-    reply.read(codehamr.stream_events(pieces), 10**6, lambda *_, **__: None)
-    json.dumps([reply.cost(), reply.tokens("input"), "".join(reply.deltas)], allow_nan=False)
-    repair(reply.of("function_call"))
-
-
-def repair(items):
-    taken = set()
-    for item in items:
-        assert isinstance(json.loads(codehamr.repair_call(item, taken).item["arguments"]), dict)
+    for at in range(0, len(data), size):
+        response.take(data[at : at + size])
+    response.require_end()
+    json.dumps([response.cost(), response.tokens("input")], allow_nan=False)
+    said = codehamr.understood(response, set())
+    codehamr.Step("model", said.items)
 
 
 def calls(text):
-    repair([*codehamr.split_printed_calls(text)[1], {"name": "read_file", "arguments": text}])
+    taken = set()
+    for item in [*codehamr.split_printed_calls(text)[1], {"name": "read_file", "arguments": text}]:
+        assert isinstance(json.loads(codehamr.repair_call(item, taken).item["arguments"]), dict)
+
+
+def slip(text):
+    words = codehamr.without_thoughts(codehamr.without_repetition(text) if len(text) % 2 else text)
+    codehamr.slip_in(codehamr.Said([], words, [], cut=False, thought=False, printed=False))
 
 
 def command(text):
-    codehamr.command_kind(text)
-    codehamr.names_a_test(text)
+    assert all(command.words for command in codehamr.commands_in(text))
+    codehamr.check_in(text, codehamr.Ran("1 passed in 0.1s", 0, [1, 0], None, 0), "/project")
+
+
+def grants(text):
+    """Nothing is run. The folder is no repository, so git is not asked either."""
+    assert all(codehamr.grants_for(text, codehamr.Places()))
+
+
+def summary(text):
+    found = codehamr.summary_of(text)
+    assert not found or min(found.passed, found.failed, found.skipped) >= 0
+
+
+def receipt(text):
+    output = "collected 3 items\n3 passed in 0.01s\nOK\n[exit status 0]"
+    codehamr.excuse_in(text)
+    for offer in codehamr.offers_in(text):
+        for reading in codehamr.readings(offer, "pytest -q"):
+            assert codehamr.quoted_line(reading, output) in ["", *output.split("\n")]
 
 
 def keys(text):
-    reader, size = codehamr.Keys(lambda _: ""), len(text) % 4096 // 2 + 1
+    keyboard = codehamr.Keyboard(lambda _: None)
+    size = len(text) % 4096 // 2 + 1
     for at in range(0, len(text), size):
-        list(reader.feed(text[at : at + size]))
+        list(keyboard.feed(text[at : at + size]))
 
 
 def duration(text):
@@ -90,6 +116,35 @@ TARGETS = {  # the function, the length of the longest input, and samples
             '{"arguments": "{\\"file\\": \\"a\\"}", "path": "\\ud83d", "offset": "3", "limit": [1.5]}',
         ],
     ),
+    "slip": (
+        slip,
+        100_000,
+        [
+            "<think>\nhm\n</think>\nIt fails. Now I'll fix it, if you like:\n```bash\nmake\n```",
+            f"> <tool_call>{CALL}\n    `[TOOL_CALLS]bash[ARGS]{{}}`\n~~~\n<|tool_call>call:bash{{}}",
+            '<invoke name="bash">\n[read_file(path="a")] to=functions.bash\nAction: bash\nUnverified: let me know.',
+        ],
+    ),
+    "summary": (summary, 40_000, [path.read_text("utf-8") for path in sorted(RUNNERS.glob("*.txt"))]),
+    "receipt": (
+        receipt,
+        100_000,
+        [
+            "Fixed. **Receipt:** `3 passed in 0.01s` (all of them) ✅\nUnverified: none",
+            "## Receipt\n```text\n$ pytest -q\n...\n3 passed in 0.01s\n```",
+            'receipt (pytest): $ pytest -q\n- Output: "OK"\n_Unverified_: pytest -q → no database',
+        ],
+    ),
+    "grants": (
+        grants,
+        20_000,
+        [
+            "cd src && grep -rn --include=*.py 'a b' . 2>/dev/null | head -5; ls -la ..",
+            'python3 -m pytest -q -k "a or b" src/a.py::test[1] --tb=short 2>&1 | tail -n 3',
+            "sed -n '1,5p;/a/,+2p' src/a.py || find . -name a\\* -type f\ngit log -p -3 -- .env",
+            "go test -run A ./... && npm test -- -t a | sort -k 2 | uniq -c; cat .env > $(b)",
+        ],
+    ),
     "keys": (keys, 100_000, ["ab\x1b[A\x1bOH\x1b[1;5D\x1bb\x7f\x03\r", "\x1b[200~one\r\ntwo\x1b[201~\x1b\r\x1b[3~"]),
     "dotenv": (codehamr.parse_dotenv, 262_144, ["# a\nexport A = b # c\r\nB=\"d\ne\"\n  C='f'\nD=\n"]),
     "duration": (duration, 100_000, ["90", "1h30m", "1500ms", ".5s", " 1.5µs "]),
@@ -104,7 +159,7 @@ TARGETS = {  # the function, the length of the longest input, and samples
     ),
     "command": (
         command,
-        8000,  # the shell reports no more of a command
+        64_000,  # about what the output cap allows
         [
             "A=1 timeout 5 env -i uv run python3 -B -m pytest -q 2>&1 > log",
             """bash -lc 'if make test; then echo "$(date)" `id`; fi | tail -3'""",
@@ -172,7 +227,14 @@ def main(target="all", seconds="120", seed="1"):
     if target not in ("all", *TARGETS):
         sys.exit(f"The targets are: all, {', '.join(TARGETS)}")
     signal.signal(signal.SIGVTALRM, hang)
-    return int(sum(fuzz(name, float(seconds), int(seed)) for name in TARGETS if target in ("all", name)) > 0)
+    with tempfile.TemporaryDirectory() as folder:  # the project whose paths `grants` judges
+        os.environ["CODEHAMR_HOME"] = os.path.join(folder, "settings")
+        os.chdir(folder)
+        os.mkdir("src")
+        Path("src/a.py").touch()
+        Path(".env").touch()
+        names = [name for name in TARGETS if target in ("all", name)]
+        return int(sum(fuzz(name, float(seconds), int(seed)) for name in names) > 0)
 
 
 if __name__ == "__main__":

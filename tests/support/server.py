@@ -64,6 +64,14 @@ def frame(event):
     return f"event: {event.get('type', 'error')}\ndata: {json.dumps(event)}\n\n".encode()
 
 
+def delta(text, kind="output_text"):
+    return frame({"type": f"response.{kind}.delta", "delta": text})
+
+
+def end(kind="completed", **response):
+    return frame({"type": f"response.{kind}", "response": response})
+
+
 def frames(*items, delta_size=24, **usage):
     """The server-sent events of one whole response."""
     streamed = {"message": "output_text", "reasoning": "reasoning_text", "function_call": "function_call_arguments"}
@@ -78,12 +86,17 @@ def frames(*items, delta_size=24, **usage):
         place = {"output_index": index, "item_id": item["id"], "content_index": 0}
         events.append({"type": "response.output_item.added", **place, "item": opened})
         for start in range(0, len(text), delta_size):
-            delta = text[start : start + delta_size]
-            events.append({"type": f"response.{streamed[item['type']]}.delta", **place, "delta": delta})
+            piece = text[start : start + delta_size]
+            events.append({"type": f"response.{streamed[item['type']]}.delta", **place, "delta": piece})
         events.append({"type": "response.output_item.done", **place, "item": item})
         output.append(item)
     done = {"id": "resp", "status": "completed", "output": output, "usage": usage}
     return [frame(event) for event in [*events, {"type": "response.completed", "response": done}]]
+
+
+def capped(*items):
+    """A response that used up the output cap, and says "completed" as local servers do."""
+    return lambda request: Reply([b"".join(frames(*items, output_tokens=request["max_output_tokens"]))])
 
 
 def flat(request):
@@ -136,6 +149,8 @@ def objection(request):
         return "a call has no output"
     if not any(item.get("role") == "user" for item in items) or items[-1].get("role") == "assistant":
         return "the input must hold a user message and not end with the assistant"
+    if not alternates(request):
+        return "user and assistant do not alternate"
     flat(request).encode()  # raises on a lone surrogate
     return None
 
@@ -164,6 +179,11 @@ class ModelServer(ThreadingHTTPServer):
 
     def script(self, *steps):
         self.steps = list(steps)
+
+    def be_ollama(self, parameters="", window=32_768):
+        self.pages["/api/ps"] = {"models": [{"name": "scripted:latest", "context_length": window}]}
+        self.pages["/api/show"] = {"parameters": parameters}
+        self.pages["/api/generate"] = {"done": True}
 
     def reply_to(self, hit):
         if hit.method == "POST" and hit.path.endswith("/responses") and hit.path not in self.pages:

@@ -1,0 +1,24 @@
+import os
+import signal
+from unittest import mock
+
+import pytest
+
+import codehamr
+from inprocess import LocalProject
+
+SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGALRM)
+
+
+@pytest.fixture
+def local(tmp_path_factory, server, monkeypatch):
+    """Like `project`, but in this process, with no git repository and no pause before a retry."""
+    base = tmp_path_factory.mktemp("case").resolve()
+    handlers = {number: signal.getsignal(number) for number in SIGNALS}
+    monkeypatch.chdir(base)
+    monkeypatch.setattr(codehamr, "KEYS_MET", set())
+    monkeypatch.setattr(codehamr, "RETRY_SECONDS", (0,) * len(codehamr.RETRY_SECONDS))
+    with mock.patch.dict(os.environ):
+        yield LocalProject(base, server)
+    for number, handler in handlers.items():
+        signal.signal(number, handler)
