@@ -47,7 +47,7 @@ PATH_METHODS = set(dir(pathlib.Path)) | words("hardlink_to link_to copy_into mov
 # Part 1's functions and classes that the rest may name.
 HELPERS = words("""Answer Call Denied Diff Failure Job Mode Notice Question Ran Route ServerError Silence Stop Stopwatch
     background brief cause digest_of folders_down hide home_folder is_newer json_lines listed names_in
-    on_this_machine origin parse_json pick resolved some word_set""")
+    on_this_machine origin parse_json pick resolved short_name is_secret some word_set""")
 ENTRY_POINTS = {  # with the sections that use them
     "Gate": {"Tools", "Loop"},
     "Places": None,
@@ -179,6 +179,8 @@ def allows_attribute(node, parent, title):
     """Types are not known, so a method that Path also has is told apart by its arguments."""
     owner = ast.unparse(node.value) if node.attr in ("open", "put", "touch") else ""
     call = parent if isinstance(parent, ast.Call) and parent.func is node else None
+    if node.attr in ("os", "sys"):  # as in os.path.os
+        return False
     if node.attr in METHODS:
         return title in METHODS[node.attr]
     if node.attr == "put":

@@ -14,6 +14,8 @@ from codehamr import LOOKS
 from minefield import CANARY, HIDDEN_NAME, lay, random_line, state_of
 from project import Project
 
+SEED = int(os.environ.get("CODEHAMR_TEST_SEED", "1"))
+GENERATED = int(os.environ.get("CODEHAMR_TEST_LOOKS", "400"))
 PYTEST = "any pytest run"
 
 
@@ -205,10 +207,10 @@ def test_always_is_not_on_offer_for_the_folders_of_git_and_codehamr(grants):
 
 
 def test_generated_lines_that_are_granted_as_looks_write_run_and_reveal_nothing(grants, field):
-    chance = random.Random(int(os.environ.get("CODEHAMR_TEST_SEED", "1")))
+    chance = random.Random(SEED)
     before = state_of(field.base)
     outputs = {}
-    while len(outputs) < int(os.environ.get("CODEHAMR_TEST_LOOKS", "250")):
+    while len(outputs) < GENERATED:
         line = random_line(chance, field)
         if line not in outputs and grants(line) == [LOOKS]:
             outputs[line] = output_of(line, field)

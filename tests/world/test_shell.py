@@ -97,9 +97,9 @@ def test_a_command_may_be_longer_than_an_argument_can(here):
     assert run(f"echo {'x' * 200_000} | wc -c").output.split() == ["200001"]
 
 
-def test_the_commands_file_is_private_and_removed(here):
-    listing, name = run('ls -l "$0"; echo "$0" | tr / :').output.splitlines()
-    assert listing.startswith("-rw-------")
+def test_the_commands_folder_is_private_and_removed(here):
+    listing, name = run('ls -ld "${0%/*}"; echo "${0%/*}" | tr / :').output.splitlines()
+    assert listing.startswith("drwx------")
     assert not os.path.exists(name.replace(":", "/"))
 
 

@@ -88,6 +88,7 @@ from os import remove
 subprocess.run(['ls'])
 http.client.HTTPConnection(host)
 os.system('ls')
+os.path.os.system('ls')
 remove = os.unlink
 system = os
 shutil.rmtree(folder)
@@ -111,6 +112,7 @@ sys.modules['socket']
 yaml.unsafe_load(text)
 spawn(['ls'], folder)
 run_shell(job, folder)
+run_script(path, job, folder)
 write_whole(path, b'')
 append_line(path, '')
 create(path, 'wb')
@@ -147,7 +149,8 @@ def test_the_audit_notices_an_added_way_out(module, part, title, lines):
 
 EFFECTS = {
     "starting a process": (r"subprocess\..*|os\.(system|popen|exec|spawn|posix_|fork|startfile).*", "spawn"),
-    "what is started": ("spawn", "git run_shell members_of replace_program"),
+    "what is started": ("spawn", "git run_script members_of replace_program"),
+    "running a script": ("run_script", "run_shell"),
     "running a command": ("run_shell", "Gate"),
     "connecting": (r"(urllib|http|socket)\..*", "open_url"),
     "reaching a host": ("open_url", "download"),

@@ -112,9 +112,9 @@ def test_a_tracked_config_is_confirmed_before_it_changes_where_a_prompt_goes_or_
     put_configs(cloned, {"active": "free", "models": MINE}, config)
     assert questions("n") == []
     put_configs(cloned, {"active": "free", "models": MINE}, config, tracked=True)
-    question, _ = questions("n")
-    assert shown in question
-    assert (questions("y"), questions("n")) == ([question], [])
+    assert "--yolo" in questions("n")[-1]
+    assert shown in " ".join(questions("y"))
+    assert questions("n") == []
 
 
 def test_a_tracked_config_cannot_select_the_users_profile_that_differs_only_in_its_key(cloned):
