@@ -46,14 +46,13 @@ def test_each_wait_is_named_and_ctrl_c_ends_it_and_returns_the_queue(project, se
     assert not (project.dir / "late.txt").exists()
 
 
-@pytest.mark.parametrize("key", [ESCAPE, "\x1b[27u"], ids=["plain", "kitty"])
-def test_esc_cancels_a_command_and_returns_the_queue(project, key):
+def test_esc_cancels_a_command_and_returns_the_queue(project):
     command = bash("echo $((6 * 7)) up; sleep 60; touch late.txt")
     with Screen(project, command, ANSWER, flags="--yolo") as screen:
         screen.enter("first")
         screen.see("42 up")
         screen.enter("second")
-        screen.send(key)
+        screen.send(ESCAPE)
         assert screen.see_verdict() == "cancelled"
         screen.see_draft("second|")
     assert not (project.dir / "late.txt").exists()

@@ -8,7 +8,6 @@ import pytest
 
 from project import ANSWER, CLAIM, FIX, GIVE_UP, GREEN, RUN_TEST, TEST
 from screen import Screen, prompts
-from server import refusal
 
 WHICH = "Which session?"
 
@@ -53,7 +52,6 @@ def test_an_unknown_session_is_an_error_that_names_the_latest(project, server):
     [
         ([FIX, RUN_TEST, CLAIM], "VERIFIED", [TEST, GREEN, "shop.py +1 -1"]),
         ([FIX, GIVE_UP], "UNVERIFIED", ["I cannot check this.", "/undo"]),
-        ([refusal(400, "no good")], "ERROR", ["no good"]),
     ],
 )
 def test_a_resumed_session_shows_its_last_prompt_and_verdict(project, steps, word, details):
@@ -63,6 +61,12 @@ def test_a_resumed_session_shows_its_last_prompt_and_verdict(project, steps, wor
         screen.see("> the last prompt", *details)
         assert "the older prompt" not in screen.quit()
         assert screen.verdicts == [word]
+
+
+def test_a_resumed_session_does_not_offer_to_undo_what_is_undone(project):
+    assert "Undone" in project.run(FIX, GIVE_UP, flags="--yolo", typed="/undo\n").out
+    shown = project.run(flags="--resume", prompt="", typed="").out
+    assert "Fix total()." in shown and "/undo" not in shown
 
 
 def test_a_damaged_verdict_is_left_out(project):

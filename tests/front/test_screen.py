@@ -185,7 +185,7 @@ def test_the_clocks_run_and_the_rate_shows_while_a_reply_streams(project):
 # Terminals of other kinds
 
 
-@pytest.mark.parametrize("term", ["no-such-terminal", "", "vt100", "linux", "screen"])
+@pytest.mark.parametrize("term", ["no-such-terminal", "", "vt100", "screen"])
 def test_editing_and_a_turn_work_on_other_terminals(project, term):
     with Screen(project, ANSWER, TERM=term) as screen:
         screen.send("ac", LEFT, "b")

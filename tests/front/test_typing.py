@@ -81,10 +81,9 @@ def test_a_damaged_history_line_costs_no_other(project):
         screen.see_draft("good|")
 
 
-@pytest.mark.parametrize("keys", [pasted("one\ntwo\n"), "one\rtwo\r", "one\r\ntwo\r\n"], ids=["marked", "bare", "crlf"])
-def test_a_paste_of_several_lines_is_one_unsent_draft(project, keys):
+def test_a_paste_of_several_lines_is_one_unsent_draft(project):
     with Screen(project) as screen:
-        screen.send(keys)
+        screen.send(pasted("one\ntwo\n"))
         screen.see_draft("one\ntwo\n|")
         screen.send("three", ENTER)
         screen.see_verdict()

@@ -16,6 +16,7 @@ from smoke import make_project
 
 pytestmark = one_worker
 SCRIPT = "codehamr.py"
+UNLIKE_FORMS = FORMS[::2]  # once it has found its asset, the zipapp updates as the script does
 
 
 @pytest.fixture
@@ -87,7 +88,7 @@ def test_update_through_a_link_on_path_replaces_the_file_behind_it(site, form):
     assert site.run("hamr", "--version").stdout == f"codehamr {FUTURE}\n"
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", UNLIKE_FORMS)
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
@@ -106,7 +107,7 @@ def test_a_bad_release_leaves_the_program_in_place(site, form, fault, message):
     assert site.holds_only(form, CURRENT)
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", UNLIKE_FORMS)
 def test_a_read_only_folder_leaves_the_program_in_place(site, form):
     command = site.place(form, CURRENT)
     result = site.run(*without_write_access(site.target.parent), *command, "--update")
@@ -114,7 +115,7 @@ def test_a_read_only_folder_leaves_the_program_in_place(site, form):
     assert "Traceback" not in result.stderr and site.holds_only(form, CURRENT)
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", UNLIKE_FORMS)
 @pytest.mark.parametrize("published", [CURRENT, "9.0.0", FUTURE])
 def test_a_release_that_is_not_newer_is_not_fetched(site, form, published):
     command = site.place(form, FUTURE)

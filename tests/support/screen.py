@@ -5,6 +5,7 @@ first wait for something that comes after it, or quit and look at what is left.
 """
 
 import contextlib
+import functools
 import json
 import os
 import re
@@ -225,6 +226,7 @@ class Screen:
     def resize(self, columns, lines):
         self.read(0)
         self.emulator.rewrap(columns, lines)
+        self.forget_view()
         fcntl.ioctl(self.master, termios.TIOCSWINSZ, struct.pack("4H", lines, columns, 0, 0))
 
     def quit(self):
@@ -242,19 +244,25 @@ class Screen:
             data, seconds = os.read(self.master, 1 << 16), 0
             self.raw += data
             self.stream.feed(data)
+            self.forget_view()
             if len(data) < 1024:
                 return
 
-    @property
+    def forget_view(self):
+        """Waiting looks at the screen many times for each change, so what is worked out is kept."""
+        for name in ("cells", "text", "window", "draft"):
+            vars(self).pop(name, None)
+
+    @functools.cached_property
     def cells(self):
         return self.emulator.scrollback + self.emulator.rows()
 
-    @property
+    @functools.cached_property
     def text(self):
         """The scrollback, then the window."""
         return "\n".join(map(text_of, self.cells))
 
-    @property
+    @functools.cached_property
     def window(self):
         return [text_of(cells) for cells in self.emulator.rows()]
 
@@ -267,7 +275,7 @@ class Screen:
     def status_row(self):
         return self.window[-1]
 
-    @property
+    @functools.cached_property
     def draft(self):
         """The rows of the editor that has the keys, with `|` before its cursor; None if there is no such editor."""
         rows = self.emulator.rows()[:-1]
