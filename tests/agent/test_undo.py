@@ -210,6 +210,12 @@ def test_a_rename_that_only_changes_case_is_taken_back(project, move):
     assert "shop.py" in undone(project, bash(f"{move} shop.py Shop.py"))
 
 
+def test_a_moved_folder_goes_though_its_old_names_are_in_use_again(project):
+    project.put("src/it", WORK)
+    time.sleep(0.05)  # moving a folder leaves its files' times as they are
+    assert "lib/it" in undone(project, bash("mv src lib && mkdir src && echo x > src/it && git add -A"))
+
+
 def test_odd_names_come_back(project, any_size):
     for name in ("-rf", "two\nlines", "tab\there", 'a "quote"', "大 小", "*", "n" * 250):
         project.put(f"odd/{name}", name)
@@ -328,6 +334,17 @@ def test_a_file_whose_place_is_taken_is_named_and_kept(project, obstacle):
     shown = seat.undo()
     assert tree(project.dir) == before
     assert not os.listdir(project.base / "elsewhere")
+    assert "src/it (" in shown
+    assert ("src/it", WORK) in kept(shown)
+
+
+def test_a_file_seen_through_a_new_link_is_not_taken_for_restored(project):
+    project.put("src/it", WORK)
+    seat = Seat(project)
+    seat.turn(bash("mv src lib"))
+    (project.dir / "src").symlink_to("copy")
+    project.put("copy/it", WORK)
+    shown = seat.undo()
     assert "src/it (" in shown
     assert ("src/it", WORK) in kept(shown)
 
