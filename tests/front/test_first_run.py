@@ -214,9 +214,7 @@ def test_a_wrong_key_is_not_saved(fresh, openrouter):
         screen.answer(MENU, "2")
         screen.see_question("key")
         screen.send(KEY, ENTER)
-        screen.until(lambda: MODELS in screen.text or "401" in screen.text)
-        if "401" not in screen.text:
-            screen.answer(MODELS, "1")
+        screen.answer(MODELS, "1")
         screen.see("User not found")
         assert "config.yaml" not in screen.quit()
     assert not files_holding(fresh, KEY)
