@@ -569,6 +569,8 @@ class Places:
         assert in_project or path.is_relative_to(self.user_folder)
         if in_project and resolved(path) != path:
             raise OSError(f"{path} is reached through a link")
+        if in_project:
+            self.own_folder.mkdir(mode=0o700, exist_ok=True)  # which fails if the project is gone
         make_private_folder(path.parent)
         ignore_file = self.own_folder / ".gitignore"
         if in_project and not os.path.lexists(ignore_file):
@@ -1013,8 +1015,8 @@ RUNNER_OPTIONS = {
 PLAIN_TOKEN = r"""(?x) [ \t]* (?:
       (?P<joint> && | \|\| | [;|\n] )
     | (?<=[ \t]) (?: 2>&1 | 2?>[ ]?/dev/null ) (?=[\s;|]|&&|$)
-    | (?P<word> (?: [\w@%+=:,./^-] | (?<=\w)~ | (?<=[ ]--include=)\*(?=[\w.]*(?:\s|$)) | \\[^\w\n] | '[^']*'
-                  | "(?: [^"\\$`] | \\[^\n$`] | \$(?=") )*" )+ ) )"""
+    | (?P<word> (?: [\w@%+=:,./^-] | (?<=\w)~ | (?<=[ ]--include=)\*(?=[\w.]*(?:\s|$)) | \\[^\w\n\0] | '[^'\0]*'
+                  | "(?: [^"\\$`\0] | \\[^\n$`] | \$(?=") )*" )+ ) )"""
 
 
 def is_secret_name(name: str) -> bool:
@@ -1064,7 +1066,8 @@ def plain_pipelines(line: str) -> list[list[list[str]]] | None:
         elif token["word"]:
             pipelines[-1][-1] += shlex.split(token["word"])
         at = token.end()
-    return pipelines if at == len(line) and pipelines[-1][-1] and "\0" not in line else None
+    is_whole = at == len(line) and pipelines[-1][-1]
+    return pipelines if is_whole and max(map(len, pipelines)) < 20 else None
 
 
 class Arguments(NamedTuple):
@@ -1948,13 +1951,14 @@ class Config:
         url = choice.url or fields["url"]
         own = self.user.get("models", {})
         default = own.get(self.user.get("active") or next(iter(own), ""), fields)
-        keys = ("url", "llm", "key", "extra")
+        in_project = self.source(choice.name) == self.places.project_config
+        keys = ("url", "llm", "key") if in_project else ("url", "llm", "key", "extra")
         is_default = all((default.get(key) or "") == (fields.get(key) or "") for key in keys)
         return Route(
             url=url,
             address=self.expand(url),
             variables=re.findall(VARIABLE, f"{fields.get('llm')} {url} {fields.get('key')}"),
-            in_project=self.source(choice.name) == self.places.project_config,
+            in_project=in_project,
             url_overridden=bool(choice.url),
             url_from_dotenv=not all(map(os.environ.get, re.findall(VARIABLE, url))),
             diverted_to=""
@@ -2473,16 +2477,25 @@ HARMLESS_VALUES = (None, False, "", ".", "w", "write", "overwrite")
 CALL_START = r"(?m)(?<!`)<(?:tool_call>|function=)|^[ \t]*(?:\[\s*)?\{(?=\s*\"(?:name|arguments)\")"
 XML_CALL = r"(?s)<function=(\w+)>(.*?)</function>(?=(?:\s|</?tool_call>)*(?:\Z|<function=))"
 TOOL_NAME = "(?:bash|read_file|write_file|edit_file)"
-MARKUP = rf"""(?x)
-      (?: <[|｜]?[\w:]* (?:tool|function|call|invoke)(?!tip) | \[TOOL_ )   # <tool_call>, [TOOL_CALLS]
-      (?:(?![a-z]+\ [a-z]+\ )[^`]){{0,80}}? (?<![a-z_/]) {TOOL_NAME}\b   # and the name soon after
-    | <{TOOL_NAME}[\s>]                                                   # a made-up tag
-    | (?<![\w.]) {TOOL_NAME} (?: \(\s*(?:["']|\w+\s*=) | \[ARGS\] | \{{ )  # bash("ls"), bash{{...}}
-    | (?: \bto= | Action:\  ) (?:functions\.)? {TOOL_NAME}\b              # harmony, ReAct
+MARKUP = rf"""(?xm)
+      (?: <[|｜]?[\w:]{{0,20}} (?:tool|function|call|invoke)(?!tip) | \[TOOL_ )   # <tool_call>
+      (?:(?![a-z]+\ [a-z]+\ )[^`]){{0,80}}? (?<![a-z_/]) {TOOL_NAME}\b   # with the name soon after
+    | <{TOOL_NAME}[\s>]   # a made-up tag
+    | (?: ^[ \t]* | [\[\]>:(] ) {TOOL_NAME} (?: \(\s*(?:["']|\w+\s*=) | \[ARGS\] | \{{ )   # bash("ls")
+    | (?: (?<![\w-])to= | ^Action:\  ) (?:functions\.)? {TOOL_NAME}\b   # harmony, ReAct
     | ["'](?:name|tool|function)["']: \s* ["'](?:functions\.)? {TOOL_NAME}["'] \s* [,}}]"""
 ANNOUNCEMENT = r"""(?ix) \b(let\ me | let's | I'll | I\ will | I('m|\ am)(\ now)?\ going\ to | I(\ now)?\ need\ to)
-    \b(?!\ (not|never|leave|stop|wait|know)\b)"""
-OFFERS = ("if you", "once you", "when you", "unless you", "until you", "you'd like", "you to")
+    \b(?!\ (not|never|be|leave|stop|wait|know)\b)"""
+OFFERS = (
+    "if you",
+    "once you",
+    "when you",
+    "ever you",
+    "unless you",
+    "until you",
+    "you'd like",
+    "you to",
+)
 
 
 class ToolCall(NamedTuple):
@@ -3344,7 +3357,7 @@ class Watcher:
 
     def adopt_unveiled(self, suspects: set[str], stamps: dict[str, Stamp]) -> None:
         """A file that is no longer ignored was there before, so undo must not remove it."""
-        moved = {self.stamps[name][INODE] for name in self.stamps.keys() - stamps.keys()}
+        moved = {self.stamps[name][INODE] for name in suspects & self.stamps.keys()}
         listed = [name for name in suspects if name in stamps and name not in self.stamps]
         old = [name for name in listed if stamps[name][CHANGED] < self.scanned_at - 20_000_000]
         self.compare({name for name in old if stamps[name][INODE] not in moved}, stamps)
@@ -3590,6 +3603,10 @@ class History:
     def versions_now(self, names: list[str]) -> dict[str, Version | None]:
         """Seen through a watcher of its own, so that the turn's still notices every change."""
         watcher = Watcher(self.watcher.places, self.store, ignore)
+        folders = {name: (self.watcher.root / name).parent for name in names}
+        names = [
+            name for name in names if resolved(folders[name]) == folders[name]
+        ]  # not via a link
         return {change.name: change.after for change in watcher.scan_files(names)} if names else {}
 
     def latest(self) -> Journal:
@@ -3701,7 +3718,7 @@ SCRIPT_OPTIONS = word_set("-c -e -p --eval -pe -pi -lc -")
 TEST_WORDS = word_set("""test tests spec specs check checks pytest unittest runtests doctest vitest
     jest mocha tox nox rspec phpunit ctest prove""")
 ONLY_BUILDS = word_set("""py_compile compileall tsc mypy ruff flake8 pylint pyright eslint shellcheck
-    gcc build clippy vet test-compile -DskipTests --check""")
+    gcc build clippy vet test-compile --check""")
 
 HERE_DOCUMENT = r"""(?sm)(?<!<)<<-? *\\?['"]?(\w+)['"]?([^\n]*)\n(.*?)(?:^\s*\1 *$|\Z)"""
 QUOTED = r"""(?s:'[^']*'|"(?:[^"\\]|\\.)*")"""
@@ -3756,6 +3773,7 @@ def without_launchers(words: list[str]) -> list[str]:
 def names_a_test(words: list[str]) -> bool:
     pieces = {piece.lower() for piece in re.findall(r"[a-z]+|[A-Z][a-z]*", " ".join(words))}
     only_builds = ONLY_BUILDS.intersection(words[:2]) or words[:2] == ["cargo", "check"]
+    only_builds = only_builds or "-DskipTests" in words
     return bool(pieces & TEST_WORDS) and (not only_builds or "test" in words[1:])
 
 
@@ -3782,30 +3800,32 @@ def kind_of_line(line: str) -> Kind:
     return Kind.CHECK if is_chain and Kind.OPAQUE not in kinds else Kind.OPAQUE
 
 
-def inline_script(arguments: list[str], document: str) -> str | None:
-    """What a shell or interpreter is given in place of a file."""
-    for option, value in zip(arguments, [*arguments[1:], ""]):
-        if option in SCRIPT_OPTIONS:
-            return value or document
-        if "." in option and option != "manage.py":  # the options that follow are that file's own
-            return None
-    return document if document or not arguments else None
+def inline_script(words: list[str], document: str) -> tuple[str, str] | None:
+    """The shell or interpreter that is given a script in place of a file, and that script."""
+    program = ""
+    for at, word in enumerate(words):
+        if program and word in SCRIPT_OPTIONS:
+            return program, "".join(words[at + 1 : at + 2]) or document
+        if family_of(word) in SHELLS | INTERPRETERS:
+            program = family_of(word)
+        elif names_a_test([word]) or (program and "." in word and word != "manage.py"):
+            return None  # the options that follow are that program's own
+    return (program, document) if program and (document or len(words) == 1) else None
 
 
 def kind_of_check(words: list[str], document: str) -> Kind:
-    at = next(
-        (at for at, word in enumerate(words) if family_of(word) in SHELLS | INTERPRETERS), None
-    )
-    script = None if at is None else inline_script(words[at + 1 :], document)
-    if at is None or script is None:
+    program, script = inline_script(words, document) or ("", "")
+    if not program:
         return Kind.CHECK
-    if family_of(words[at]) in SHELLS:
+    if program in SHELLS:
         return kind_of_line(script)
     asserts = re.search(REQUIRES_ASSERT, script) or "assert" in re.sub(NO_ASSERTION, "", script)
     return Kind.SCRIPT if asserts else Kind.WRITE
 
 
 def kind_of(written: list[str], words: list[str], document: str) -> Kind:
+    if words[0] == "eval" and kind_of_line(" ".join(words[1:])) not in (Kind.LOOK, Kind.WRITE):
+        return Kind.OPAQUE
     kind = kind_of_program(words)
     if kind is Kind.CHECK:
         return kind_of_check(words, document)
@@ -3860,7 +3880,7 @@ def commands_in(line: str) -> list[Command]:
 # Lines that state their counts: pytest, cargo, jest and vitest, mocha, node, Maven.
 COUNTING_LINE = r"""(?x) =*\ ? ((\d+\ [a-z ]+(,\ )?)+ | no\ tests\ ran) \ in\ [\d.]+\ ?s.*
     | test\ result:\ .* | Tests:?\ \ +(\d|no).* | \d+\ (passing(\ \(\w+\))?|failing|pending)
-    | [#ℹ]\ (pass|fail|skipped|cancelled)\ \d+ | (\[[A-Z]+\]\ )? Tests\ run:(?!.*Time\ elapsed).*"""
+    | [#ℹ]\ (pass|fail|skipped|cancelled)\ +\d+ | (\[[A-Z]+\]\ )? Tests\ run:(?!.*Time\ elapsed).*"""
 NO_TESTS = ("No tests found", "No test files found", "[INFO] No tests to run", "1..0")
 COUNT_WORDS = {
     "passed": word_set("passed passing pass xpassed"),
@@ -4009,7 +4029,10 @@ def may_be_bypassed(commands: list[Command], start: int) -> bool:
     """Whether the line can succeed although this pipeline failed or never ran."""
     earlier = " ".join(command.text for command in commands[:start])
     exits = re.search(r"\b(exit\b(?! [1-9])|^exec )", earlier)
-    return bool(exits) or "||" in commands[start].joint or commands[start].text.startswith("!")
+    is_conditional = (
+        KEYWORDS.intersection(commands[start].text.split()[:2]) or "||" in commands[start].joint
+    )
+    return bool(exits or is_conditional)
 
 
 def reported_status(pipelines: list[range], at: int, ran: Ran) -> int | None:
@@ -4105,9 +4128,13 @@ def identity_of(commands: list[Command], project: str) -> str:
     )
 
 
-def is_missing(command: Command, ran: Ran) -> bool:
-    texts = (*NO_RUNNER, f": No module named {command.words[0]}\n")
-    return 127 in ran.pipe_statuses or any(text in ran.output for text in texts)
+def is_missing(command: Command, status: int | None, output: str) -> bool:
+    texts = (
+        *NO_RUNNER,
+        f": No module named {command.words[0]}\n",
+        f" {command.words[0]}: command not found",
+    )
+    return status == 127 or any(text in output for text in texts)
 
 
 def is_test_run(command: Command, project: str) -> bool:
@@ -4136,6 +4163,10 @@ def writes_after(commands: list[Command], at: int) -> bool:
     return any(command.kind is Kind.WRITE for command in later)
 
 
+def shows_a_file(command: Command) -> bool:
+    return command.kind is Kind.LOOK and command.words[0] == "cat" and len(command.words) > 1
+
+
 def main_check(commands: list[Command], checks: list[int], tests: list[int], ran: Ran) -> int:
     failed = [at for at in checks[-10:] if not ran.stopped and status_of(commands, at, ran)]
     return (failed or tests or checks)[-1]
@@ -4148,17 +4179,17 @@ def check_in(line: str, ran: Ran, project: str) -> Check | None:
         return None
     main = main_check(commands, checks, tests, ran)
     pipeline = next(pipeline for pipeline in pipelines_in(commands) if main in pipeline)
-    programs = [command.words[0] for command in commands]
-    may_be_old = not tests and "cat" in programs  # a log that it shows
+    filters = [command.words[0] for command in commands[main + 1 : pipeline.stop]]
+    status = status_of(commands, main, ran)
+    may_be_old = not tests and any(map(shows_a_file, commands))  # such as a log
     summary = None if may_be_old else summary_for(commands[main : pipeline.stop], line, ran.output)
-    ending = ending_of(status_of(commands, main, ran), summary, programs[main + 1 : pipeline.stop])
     return Check(
         command=commands[main],
         keys=frozenset(identity_of(commands[: at + 1], project) for at in tests or [main]),
-        ending=ending,
+        ending=ending_of(status, summary, filters),
         summary=summary,
         is_test=bool(tests or summary),
-        is_missing=not summary and is_missing(commands[main], ran),
+        is_missing=not summary and is_missing(commands[main], status, ran.output),
         writes_before=may_write(commands[: pipeline.start], project),
         writes_after=writes_after(commands, (tests or [main])[0]),
         is_alone=not may_write(commands[: pipeline.start] + commands[pipeline.stop :], project),
@@ -4952,13 +4983,10 @@ class Context:
             text = longer if self.fits([Step(USER, [message("user", longer)])]) else text
         self.session.add(USER, [message("user", text)])
 
-    def shrink(self, changed: list[str]) -> None:
+    def shrink(self, reminder: str) -> None:
         self.require_room(latest_prompt(self.session.steps).with_steering())
-        reminder = (
-            f"{NOTE}Older steps were shortened. Files you have changed: {some(changed, 20)}.\n"
-        )
         steps = shrunk(self.session.steps, self.budget(self.session.steps) - weigh(reminder))
-        if changed and "output" in steps[-1].items[-1]:
+        if "output" in steps[-1].items[-1]:
             steps[-1].items[-1]["output"] = reminder + steps[-1].items[-1]["output"]
         self.session.record(snapshot(steps))
         self.shrinks += 1
@@ -4971,12 +4999,12 @@ class Context:
         steps.append(Step(USER, [message("user", "hi")]))
         self.server.touch(self.fields, wire_items(steps, self.server.identity))
 
-    def request(self, changed: Callable[[], list[str]]) -> Response:
+    def request(self, reminder: Callable[[], str]) -> Response:
         """Sends what fits. If the server refuses it or silently cuts it, learns and sends less."""
         refused = None
         for _ in range(6):
             if not self.fits(self.session.steps):
-                self.shrink(changed())
+                self.shrink(reminder())
             items = wire_items(self.session.steps, self.server.identity)
             guess = self.tokens(self.session.steps)
             cap = self.server.profile.max_tokens or MAX_REPLY_TOKENS
@@ -5226,6 +5254,13 @@ class Pinned(NamedTuple):
     by_user: bool  # with --check, so that it needs no approval
     always: bool  # also after a turn that changed nothing
 
+    def rule(self) -> str:
+        return f"{PINNED} `{self.line}`" if self.line else UNPINNED
+
+    def is_told_by(self, texts: list[str]) -> bool:
+        rulings = [text for text in texts if PINNED in text or UNPINNED in text]
+        return self.rule() in [UNPINNED, *rulings][-1]
+
 
 class Turn:
     """Runs steps until there is an outcome."""
@@ -5253,7 +5288,7 @@ class Turn:
 
     def step(self) -> Outcome | None:
         try:
-            response = self.context.request(self.changed_names)
+            response = self.context.request(self.reminder)
         except Unparsable as error:
             return self.send_back(UNPARSABLE._replace(hint=f"{PARSER_HINT} It said: {error}"), [])
         said = understood(response, self.session.call_ids())
@@ -5270,6 +5305,16 @@ class Turn:
 
     def changed_names(self) -> list[str]:
         return self.ledger.watcher.shown(change.name for change in self.ledger.changed())
+
+    def reminder(self) -> str:
+        """What the model must still know after a shrink."""
+        changed = some(self.changed_names(), 20)
+        facts = (
+            [f"Older steps were shortened. Files you have changed: {changed}."] if changed else []
+        )
+        if not self.pinned.is_told_by([self.session.instructions]):
+            facts.append(self.pinned.rule())
+        return "".join(f"{NOTE}{fact}\n" for fact in facts)
 
     def act(self, said: Said) -> Outcome | None:
         self.tools.texts_seen = len(self.session.seen)
@@ -5366,7 +5411,10 @@ class Turn:
             return outcome
         if inherited:
             names = some(self.ledger.watcher.shown(change.name for change in inherited), 4)
-            return Outcome(Status.UNVERIFIED, f"a turn that was cut short left {names} unchecked")
+            return Outcome(
+                Status.UNVERIFIED,
+                f"a turn that was cut short left {names} unchecked\nAsk for a test run, or /undo it.",
+            )
         return Outcome(Status.DOCS if changed else Status.UNCHANGED)
 
     def checked(
@@ -5530,10 +5578,9 @@ class Agent:
     def bring_up_to_date(self) -> None:
         """The instructions stay as the session began, for the cache. What has changed is said."""
         prompts = [step.items[0]["content"] for step in self.session.steps if step.role == "user"]
-        told = [UNPINNED, self.session.instructions, *prompts, *self.session.asides]
-        rule = f"{PINNED} `{self.pinned.line}`" if self.pinned.line else UNPINNED
-        if rule not in [text for text in told if PINNED in text or UNPINNED in text][-1]:
-            self.session.tell_later(rule)
+        told = [self.session.instructions, *prompts, *self.session.asides]
+        if not self.pinned.is_told_by(told):
+            self.session.tell_later(self.pinned.rule())
         last_said = [self.session.instructions, *(text for text in told if NOTE + MOVED in text)][
             -1
         ]
@@ -5556,6 +5603,8 @@ class Agent:
     def undo(self) -> Undone:
         undone = self.history.undo()
         if undone.restored:
+            if self.session.verdict:  # or a resume would offer to undo it again
+                self.session.record(self.session.verdict | {"changed": [], "lines": []})
             names = some(undone.restored, 30)
             self.session.tell_later(
                 f"The user undid an earlier turn. These files are as before it: {names}."
@@ -6610,6 +6659,7 @@ class Terminal:
             is_working and time.monotonic() > self.interrupted_at + 0.2
         ):  # or it is acting on the last
             self.interrupted_at = time.monotonic()
+            self.meter.enter("stopping")
             self.signal_agent(signal.SIGINT)
 
     def run(self) -> None:
@@ -7010,6 +7060,8 @@ class Conversation:
 
     def handle(self, entry: Entry) -> None:
         line = entry.text.strip()
+        if line == "!":
+            raise Failure("Type a command after the !")
         if not line:
             return
         if entry.was_typed or not entry.shell_line():  # or recalling it would count as typing it
