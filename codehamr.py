@@ -3116,6 +3116,7 @@ CACHES = word_set(""".git .codehamr .cache .venv venv .tox .nox __pycache__ .pyt
     .mypy_cache .ruff_cache .hypothesis node_modules .next .gradle .DS_Store .coverage""")
 CACHE_ENDINGS = (".pyc", ".egg-info", ".swp", ".log", ".codehamr-tmp")
 GIT_LISTINGS = ("ls-files -svz", "diff-files --name-only -z --ignore-submodules")
+CLOCK_SLACK = 20_000_000  # nanoseconds that the time of a file may lag behind the clock
 MAX_KEPT_FILE_BYTES = 64 * MIB
 MAX_KEPT_BYTES = 256 * MIB  # in one scan
 MAX_KEPT_FILES = 10_000  # in one scan
@@ -3351,15 +3352,22 @@ class Watcher:
                 name for name, stamp in stamps.items() if self.stamps.get(name) != stamp
             )
             suspects.update(self.stamps.keys() - stamps.keys())
-        if tracked != self.tracked or any(name.endswith(".gitignore") for name in suspects):
+        if tracked != self.tracked or self.ignores_differently(suspects):
             self.adopt_unveiled(suspects, stamps)
         return self.compare(suspects, stamps)
+
+    def ignores_differently(self, suspects: set[str]) -> bool:
+        exclude = self.root / ".git/info/exclude"
+        is_new = (
+            os.path.isfile(exclude) and exclude.stat().st_ctime_ns > self.scanned_at - CLOCK_SLACK
+        )
+        return is_new or any(name.endswith(".gitignore") for name in suspects)
 
     def adopt_unveiled(self, suspects: set[str], stamps: dict[str, Stamp]) -> None:
         """A file that is no longer ignored was there before, so undo must not remove it."""
         moved = {self.stamps[name][INODE] for name in suspects & self.stamps.keys()}
         listed = [name for name in suspects if name in stamps and name not in self.stamps]
-        old = [name for name in listed if stamps[name][CHANGED] < self.scanned_at - 20_000_000]
+        old = [name for name in listed if stamps[name][CHANGED] < self.scanned_at - CLOCK_SLACK]
         self.compare({name for name in old if stamps[name][INODE] not in moved}, stamps)
 
     def doubt_unkept(self) -> None:
@@ -4986,8 +4994,11 @@ class Context:
     def shrink(self, reminder: str) -> None:
         self.require_room(latest_prompt(self.session.steps).with_steering())
         steps = shrunk(self.session.steps, self.budget(self.session.steps) - weigh(reminder))
-        if "output" in steps[-1].items[-1]:
-            steps[-1].items[-1]["output"] = reminder + steps[-1].items[-1]["output"]
+        last = steps[-1].items[-1]
+        if "output" in last:
+            last["output"] = reminder + last["output"]
+        elif reminder and steps[-1].author == USER:
+            last["content"] = reminder.rstrip() + PROMPT_FOLLOWS + last["content"]
         self.session.record(snapshot(steps))
         self.shrinks += 1
         self.last_count = 0

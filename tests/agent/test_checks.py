@@ -288,10 +288,10 @@ def test_shapes_that_a_longer_search_found_are_no_receipts(shell, shape):
 
 
 def test_in_any_shape_only_a_pass_is_a_receipt_and_a_doubt_is_said_at_once(shell):
-    """SHAPES and SEED in the environment give a longer or another search."""
-    dice = random.Random(int(os.environ.get("SEED", "1")))
+    """CODEHAMR_TEST_LINES and CODEHAMR_TEST_SEED give a longer or another search."""
+    dice = random.Random(int(os.environ.get("CODEHAMR_TEST_SEED", "1")))
     faults = []
-    for _ in range(int(os.environ.get("SHAPES", "400"))):
+    for _ in range(int(os.environ.get("CODEHAMR_TEST_LINES", "400"))):
         shape = "{}"
         for layer in dice.choices(USUAL[:-1] + UNUSUAL, k=dice.randint(1, 3)):
             shape = shape if "'" in layer and "'" in shape else layer.format(shape)  # quotes do not nest

@@ -1,7 +1,7 @@
 """Undo under random work and random kills.
 
-UNDO_ROUNDS sets the rounds of each test and UNDO_SEED the first round's seed. A failure names its seed, which
-UNDO_ROUNDS=1 replays. `-s` shows the counts.
+CODEHAMR_TEST_ROUNDS sets the rounds of each test and CODEHAMR_TEST_SEED the first round's seed. A failure names its
+seed, which one round replays. `-s` shows the counts.
 """
 
 import collections
@@ -18,8 +18,8 @@ from seat import Seat
 from server import bash
 from trees import contents, kept, tree
 
-FIRST_SEED = int(os.environ.get("UNDO_SEED", 0))
-SEEDS = range(FIRST_SEED, FIRST_SEED + int(os.environ.get("UNDO_ROUNDS", 6)))
+FIRST_SEED = int(os.environ.get("CODEHAMR_TEST_SEED", 0))
+SEEDS = range(FIRST_SEED, FIRST_SEED + int(os.environ.get("CODEHAMR_TEST_ROUNDS", 6)))
 SMALL_PROJECT_FILES = codehamr.SMALL_PROJECT_FILES
 
 # The program kills itself just before the Nth time that a turn or an undo opens, changes or starts anything.
