@@ -63,7 +63,6 @@ import queue
 import re
 import select
 import shlex
-import shutil
 import signal
 import stat
 import sys
@@ -382,6 +381,7 @@ def follow(process: subprocess.Popen[bytes], capture: Capture, job: Job) -> Stop
 def run_script(script: Path, job: Job, folder: Path) -> Ran:
     """Runs the line unchanged, after two traps. One makes an interrupt end the whole line. The
     other reports the statuses of the last pipeline when the shell exits."""
+    import shutil
     import subprocess
 
     bash = shutil.which("bash")
@@ -412,6 +412,7 @@ def run_script(script: Path, job: Job, folder: Path) -> Ran:
 
 def run_shell(job: Job, folder: Path) -> Ran:
     """From a script file, which keeps the line out of the shell's arguments."""
+    import shutil
     import tempfile
 
     if sys.platform == "win32":
@@ -649,6 +650,8 @@ class Store:
 
     def put_back(self, file: Path, data: bytes | None, mode: int, aside: str) -> None:
         """Replaces a project file, or removes it if `data` is None. It is first copied to `aside`."""
+        import shutil
+
         if resolved(file.parent) != file.parent:
             raise OSError(f"{file.parent} has become a link")
         for empty, _, _ in () if file.is_symlink() else os.walk(file, topdown=False):
@@ -3115,7 +3118,6 @@ def added_and_removed(rows: list[str]) -> tuple[int, int]:
 CACHES = word_set(""".git .codehamr .cache .venv venv .tox .nox __pycache__ .pytest_cache target
     .mypy_cache .ruff_cache .hypothesis node_modules .next .gradle .DS_Store .coverage""")
 CACHE_ENDINGS = (".pyc", ".egg-info", ".swp", ".log", ".codehamr-tmp")
-GIT_LISTINGS = ("ls-files -svz", "diff-files --name-only -z --ignore-submodules")
 CLOCK_SLACK = 20_000_000  # nanoseconds that the time of a file may lag behind the clock
 MAX_KEPT_FILE_BYTES = 64 * MIB
 MAX_KEPT_BYTES = 256 * MIB  # in one scan
@@ -3182,13 +3184,24 @@ def untracked_in(folder: Path) -> Callable[[], bytes | None]:
     return git(folder, "ls-files", "-oz", "--exclude-standard", *(f"-x{name}" for name in patterns))
 
 
+def differing_in(folder: Path) -> Callable[[], bytes | None]:
+    """The tracked files that may differ from git's copy."""
+    return git(folder, "diff-files", "--name-only", "-z", "--ignore-submodules")
+
+
 def outside(stamps: dict[str, Stamp], folders: tuple[str, ...]) -> dict[str, Stamp]:
     if not folders:
         return stamps
     return {name: stamp for name, stamp in stamps.items() if not name.startswith(folders)}
 
 
+def submodule_names(folder: Path, name: str) -> list[str]:
+    listings = (git(folder / name, "ls-files", "-z"), untracked_in(folder / name))
+    return [f"{name.rstrip('/')}/{file}" for wait in listings for file in names_in(wait())]
+
+
 def stamps_of(folder: Path, names: Iterable[str]) -> dict[str, Stamp]:
+    """This loop is most of what a large project costs."""
     stamps: dict[str, Stamp] = {}
     links = []
     # Paths relative to an open folder are quicker, but Windows opens none.
@@ -3196,19 +3209,17 @@ def stamps_of(folder: Path, names: Iterable[str]) -> dict[str, Stamp]:
     base = os.path.join(folder, "") if handle is None else ""
     for name in names:
         try:
-            stamp = stamp_of(os.lstat(base + name, dir_fd=handle))
+            stamp = stamps[name] = stamp_of(os.lstat(base + name, dir_fd=handle))
         except OSError:
             continue
         if stat.S_ISREG(stamp[MODE]):
-            stamps[name] = stamp
-        elif stat.S_ISLNK(stamp[MODE]):
-            stamps[name] = stamp
+            continue
+        if stat.S_ISLNK(stamp[MODE]):
             links += [f"{name}/"] if os.path.isdir(folder / name) else []
-        elif os.path.exists(folder / name / ".git"):  # a submodule
-            inner = names_in(git(folder / name, "ls-files", "-z")()) + names_in(
-                untracked_in(folder / name)()
-            )
-            stamps |= stamps_of(folder, [f"{name.rstrip('/')}/{file}" for file in inner])
+            continue
+        del stamps[name]
+        if os.path.exists(folder / name / ".git"):
+            stamps |= stamps_of(folder, submodule_names(folder, name))
     if handle is not None:
         os.close(handle)
     return outside(stamps, tuple(links))  # a folder that became a link no longer holds its files
@@ -3257,6 +3268,8 @@ class Watcher:
         self.tracked: list[str] = []
         self.written: set[str] = set()  # by the file tools, which makes even an ignored file count
         self.young: set[str] = set()  # so new that another write could leave the stamp as it is
+        self.doubted: set[str] | None = None  # in a large repository, what git cannot vouch for
+        self.index_stamp: dict[str, Stamp] = {}
         self.scanned_at = 0
 
     @functools.cached_property
@@ -3303,31 +3316,40 @@ class Watcher:
         yield from walk(self.root)
 
     def current_stamps(self) -> dict[str, Stamp]:
-        stamps = stamps_of(self.root, self.listing())
-        if own := self.name_of(self.places.user_folder):
-            stamps = outside(stamps, (f"{own}/",))
-        if not self.stamps.keys() <= stamps.keys():  # what is no longer listed may only be ignored
-            links = [name for name, stamp in stamps.items() if stat.S_ISLNK(stamp[MODE])]
-            fresh = {
-                name.lower() for name in stamps.keys() - self.stamps.keys()
-            }  # macOS ignores case
-            unlisted = [
-                name for name in self.stamps.keys() - stamps.keys() if name.lower() not in fresh
-            ]
-            stamps |= stamps_of(self.root, unlisted + links)
-        return stamps
+        own = self.name_of(self.places.user_folder)
+        return outside(stamps_of(self.root, self.listing()), (f"{own}/",) if own else ())
+
+    def unlisted_stamps(self, stamps: dict[str, Stamp]) -> dict[str, Stamp]:
+        """A known file that is no longer listed may only be ignored now."""
+        fresh = {name.lower() for name in stamps.keys() - self.stamps.keys()}
+        unlisted = self.stamps.keys() - stamps.keys()
+        names = [name for name in unlisted if name.lower() not in fresh]  # macOS ignores case
+        links = (
+            [name for name, stamp in stamps.items() if stat.S_ISLNK(stamp[MODE])] if names else []
+        )
+        return stamps_of(self.root, names + links)
 
     def scan(self) -> list[Change]:
         began = time.time_ns()
-        changes = self.rescan() if self.scanned_at else self.first_scan()
+        index_stamp = stamps_of(self.root, [".git/index"])
+        if not self.scanned_at:
+            changes = self.first_scan()
+        elif self.doubted is not None and index_stamp and index_stamp == self.index_stamp:
+            changes = self.quick_scan(self.doubted)
+        else:
+            changes = self.rescan()
         self.scanned_at = began
+        self.index_stamp = index_stamp
         return changes
 
     def first_scan(self) -> list[Change]:
         """Reads and keeps the files that git could not restore."""
         changes = self.scan_files(list(self.stamps))  # those that the file tools have met
-        listings = [git(self.root, *words.split()) for words in GIT_LISTINGS if self.has_git()]
+        listings = []
+        if self.has_git():
+            listings = [git(self.root, "ls-files", "-svz"), differing_in(self.root)]
         stamps = self.current_stamps()
+        stamps |= self.stamps  # the file tools may have met ignored ones
         index, differing = [wait() for wait in listings] or [None, None]
         self.index = index or b""
         unsure = stamps.keys() - self.stamps.keys()
@@ -3338,6 +3360,7 @@ class Watcher:
             skipped = re.findall(rb"\0[^H][^\t]*\t([^\0]*)", b"\0" + self.index)
             doubted = {*names_in(differing), *map(os.fsdecode, skipped)}
             unsure = unsure.difference(self.tracked) | (unsure & doubted)
+            self.doubted = None if ".gitmodules" in stamps else unsure
         self.stamps = stamps
         self.versions |= dict.fromkeys(unsure.intersection(self.tracked), UNREAD)
         self.versions |= self.read(unsure, stamps, self.indexed if is_small else {})
@@ -3348,13 +3371,29 @@ class Watcher:
         stamps = self.current_stamps()
         suspects = set(self.young)
         if stamps != self.stamps:
+            stamps |= self.unlisted_stamps(stamps)
             suspects.update(
                 name for name, stamp in stamps.items() if self.stamps.get(name) != stamp
             )
             suspects.update(self.stamps.keys() - stamps.keys())
-        if tracked != self.tracked or self.ignores_differently(suspects):
-            self.adopt_unveiled(suspects, stamps)
+            if tracked != self.tracked or self.ignores_differently(suspects):
+                self.adopt_unveiled(suspects, stamps)
         return self.compare(suspects, stamps)
+
+    def quick_scan(self, doubted: set[str]) -> list[Change]:
+        """While its index stays as it is, git finds the other files that changed three times as fast."""
+        listings = (differing_in(self.root), untracked_in(self.root))
+        differing, untracked = [wait() for wait in listings]
+        if differing is None or untracked is None:
+            return self.rescan()
+        names = doubted.union(self.versions, names_in(differing + untracked))
+        stamps = stamps_of(self.root, names)
+        suspects = {
+            name for name in names.union(stamps) if stamps.get(name) != self.stamps.get(name)
+        }
+        if self.ignores_differently(suspects):
+            self.adopt_unveiled(suspects, stamps)
+        return self.compare(suspects | self.young, stamps)
 
     def ignores_differently(self, suspects: set[str]) -> bool:
         exclude = self.root / ".git/info/exclude"
@@ -3395,6 +3434,8 @@ class Watcher:
         self.young -= names
         versions = self.read(names & stamps.keys(), stamps, {})
         for name in names:
+            if name not in versions and stamps.get(name) == self.stamps.get(name):
+                continue  # it is untouched, and was past this scan's limits
             self.versions.pop(name, None)
             self.stamps.pop(name, None)
             if name in stamps:
@@ -7202,7 +7243,7 @@ class Conversation:
 
 MAX_PROMPT_BYTES = 16 * MIB  # four times what the largest windows hold
 EXIT_STATUS = {Status.ERROR: 1, Status.UNVERIFIED: 3, Status.CANCELLED: 130}  # otherwise 0
-LATE_IMPORTS = word_set("""subprocess tempfile difflib getopt getpass hashlib traceback urllib.request
+LATE_IMPORTS = word_set("""subprocess shutil tempfile difflib getopt getpass hashlib traceback urllib.request
     encodings.idna encodings.utf_8_sig""")
 
 
@@ -7235,7 +7276,10 @@ def refuse_usage(problem: str) -> NoReturn:
 
 def argument_parser() -> argparse.ArgumentParser:
     purpose = 'A terminal coding agent that cannot say "done" without a receipt.'
-    parser = argparse.ArgumentParser("codehamr", description=purpose, allow_abbrev=False)
+    layout = functools.partial(argparse.HelpFormatter, width=80)  # measuring it costs an import
+    parser = argparse.ArgumentParser(
+        "codehamr", None, purpose, formatter_class=layout, allow_abbrev=False
+    )
     parser.error = refuse_usage  # type: ignore[method-assign,assignment]
     add = parser.add_argument
     add("prompt", nargs="*", metavar="PROMPT", help="the first prompt")

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import shutil
 import time
 
 import pytest
@@ -37,7 +38,7 @@ def break_store(patch, project, number):
         return call
 
     patch.setattr(codehamr, "create", refusing(codehamr.create, 0))
-    patch.setattr(codehamr.shutil, "copyfile", refusing(codehamr.shutil.copyfile, 1))
+    patch.setattr(shutil, "copyfile", refusing(shutil.copyfile, 1))
 
 
 def test_the_store_is_private_and_outside_the_project(project):

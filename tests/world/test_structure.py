@@ -91,7 +91,7 @@ os.system('ls')
 os.path.os.system('ls')
 remove = os.unlink
 system = os
-shutil.rmtree(folder)
+import shutil; shutil.rmtree(folder)
 os.open(path, os.O_RDWR)
 os.write(handle, data)
 os.kill(pid, signal.SIGTSTP)
@@ -193,16 +193,15 @@ def test_the_header_names_every_file_of_the_programs_own(module):
 
 
 def test_the_header_names_every_git_command(module, calls):
-    """Two calls give no fixed command: one repeats the model's look, and one runs a table."""
+    """One call gives no fixed command: it repeats the model's look."""
     commands = [call.args[1:] for _, name, call in calls if name == "git"]
     varying = {ast.unparse(words[0]) for words in commands if not isinstance(words[0], ast.Constant)}
-    assert varying == {"words[1]", "*words.split()"}
+    assert varying == {"words[1]"}
     fixed = [
         [it.value for it in words[:2] if isinstance(it, ast.Constant)]
         for words in commands
         if isinstance(words[0], ast.Constant)
     ]
-    fixed += [words.split() for words in codehamr.GIT_LISTINGS]
     used = {" ".join(words) if words[0] == "branch" else words[0] for words in fixed}
     named = re.search(r"git, only to read: (.*?);", " ".join(paragraph(module, "Processes").split()))
     assert used == set(named[1].split(", "))
