@@ -3360,7 +3360,7 @@ class Watcher:
             skipped = re.findall(rb"\0[^H][^\t]*\t([^\0]*)", b"\0" + self.index)
             doubted = {*names_in(differing), *map(os.fsdecode, skipped)}
             unsure = unsure.difference(self.tracked) | (unsure & doubted)
-            self.doubted = None if ".gitmodules" in stamps else unsure
+            self.doubted = None if b" 160000 " in self.index else unsure  # that is a submodule
         self.stamps = stamps
         self.versions |= dict.fromkeys(unsure.intersection(self.tracked), UNREAD)
         self.versions |= self.read(unsure, stamps, self.indexed if is_small else {})
@@ -3391,6 +3391,8 @@ class Watcher:
         suspects = {
             name for name in names.union(stamps) if stamps.get(name) != self.stamps.get(name)
         }
+        if any(stat.S_ISLNK(stamps[name][MODE]) for name in suspects & stamps.keys()):
+            return self.rescan()  # git passes over the files behind a link that loops
         if self.ignores_differently(suspects):
             self.adopt_unveiled(suspects, stamps)
         return self.compare(suspects | self.young, stamps)
