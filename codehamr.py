@@ -1916,9 +1916,7 @@ class Config:
         self.check: str = settings.get("check", "")
         self.logging: bool = settings.get("logging", False)
         for fields in self.profiles.values():
-            with contextlib.suppress(
-                Failure, OSError
-            ):  # that matters only once the profile is used
+            with contextlib.suppress(Failure, OSError):  # it matters only once it is used
                 self.key_of(fields)
 
     def key_of(self, fields: Json) -> str:
@@ -2486,6 +2484,7 @@ MARKUP = rf"""(?xm)
     | <{TOOL_NAME}[\s>]   # a made-up tag
     | (?: ^[ \t]* | [\[\]>:(] ) {TOOL_NAME} (?: \(\s*(?:["']|\w+\s*=) | \[ARGS\] | \{{ )   # bash("ls")
     | (?: (?<![\w-])to= | ^Action:\  ) (?:functions\.)? {TOOL_NAME}\b   # harmony, ReAct
+    | "arguments": \s* \{{ \s* "(?:command|path)":   # under a made-up name
     | ["'](?:name|tool|function)["']: \s* ["'](?:functions\.)? {TOOL_NAME}["'] \s* [,}}]"""
 ANNOUNCEMENT = r"""(?ix) \b(let\ me | let's | I'll | I\ will | I('m|\ am)(\ now)?\ going\ to | I(\ now)?\ need\ to)
     \b(?!\ (not|never|be|leave|stop|wait|know)\b)"""
@@ -3154,9 +3153,8 @@ def alike(one: Version | None, other: Version | None) -> bool:
     """The same content, kind and permission to execute, which is all that git would see."""
     if not one or not other:
         return one == other
-    return one.digest == other.digest and not (one.mode ^ other.mode) & (
-        stat.S_IFLNK | stat.S_IXUSR
-    )
+    telling = stat.S_IFLNK | stat.S_IXUSR
+    return one.digest == other.digest and one.mode & telling == other.mode & telling
 
 
 def walk(folder: Path) -> Iterator[str]:
@@ -3626,10 +3624,9 @@ class History:
         """Finds what a command did that the program did not live to see. Only a missing file is sure."""
         for journal in [journal for journal in self.journals if journal.running]:
             found = []
-            with contextlib.suppress(OSError, ValueError, EOFError, TypeError):
-                found = self.watcher.changes_since(
-                    (self.store.turns / f"{journal.name}.view").read_bytes()
-                )
+            with contextlib.suppress(OSError, EOFError, *DAMAGE):
+                frozen = (self.store.turns / f"{journal.name}.view").read_bytes()
+                found = self.watcher.changes_since(frozen)
             changes = []
             for name, before, after in found:
                 earlier = journal.changes.get(name, Change(name, before, before))
@@ -3642,9 +3639,9 @@ class History:
         """What turns that were cut short have changed, and is still there."""
         befores: dict[str, Version | None] = {}
         for journal in self.journals:
-            for name, before, after in (
-                () if journal.settled or journal is self.current else journal.changes.values()
-            ):
+            if journal.settled or journal is self.current:
+                continue
+            for name, before, after in journal.changes.values():
                 if before or after != UNKNOWN:  # a file that is new since a kill may be the user's
                     befores.setdefault(name, before)
         now = self.versions_now(list(befores))
@@ -3652,12 +3649,11 @@ class History:
         return [change for change in changes if not alike(change.before, change.after)]
 
     def versions_now(self, names: list[str]) -> dict[str, Version | None]:
-        """Seen through a watcher of its own, so that the turn's still notices every change."""
+        """Seen through a watcher of its own, so that the turn's still notices every change. A
+        file behind a linked folder counts as missing."""
         watcher = Watcher(self.watcher.places, self.store, ignore)
         folders = {name: (self.watcher.root / name).parent for name in names}
-        names = [
-            name for name in names if resolved(folders[name]) == folders[name]
-        ]  # not via a link
+        names = [name for name in names if resolved(folders[name]) == folders[name]]
         return {change.name: change.after for change in watcher.scan_files(names)} if names else {}
 
     def latest(self) -> Journal:
@@ -3683,9 +3679,7 @@ class History:
             raise Failure(
                 f"Nothing was undone: that turn began on {began_on}, and git is no longer there."
             )
-        folder = (
-            f"undone/{journal.name.removesuffix('.jsonl')}"  # a second try adds to the same one
-        )
+        folder = f"undone/{journal.name.removesuffix('.jsonl')}"  # the same on a second try
         undone = Undone([], [], self.store.folder / folder)
         earlier = dict(journal.displaced)
         for change, obstacle in self.take_back(list(journal.changes.values()), folder):
@@ -3773,9 +3767,7 @@ ONLY_BUILDS = word_set("""py_compile compileall tsc mypy ruff flake8 pylint pyri
 
 HERE_DOCUMENT = r"""(?sm)(?<!<)<<-? *\\?['"]?(\w+)['"]?([^\n]*)\n(.*?)(?:^\s*\1 *$|\Z)"""
 QUOTED = r"""(?s:'[^']*'|"(?:[^"\\]|\\.)*")"""
-NO_ASSERTION = (
-    rf"{QUOTED}|#.*|console\.assert|import assert|assert ?="  # strings, comments, imports
-)
+NO_ASSERTION = rf"{QUOTED}|#.*|console\.assert|import assert|assert ?="  # only mentions
 REQUIRES_ASSERT = r"assert(/strict)?.\)\.|\} ?= ?require\(.(node:)?assert"  # node, without the name
 SUBSTITUTION = r"[$<>]\((?:[^()]|\([^()]*\))*\)|`[^`]*`"
 # A comment or 2>&1, which are skipped; a word, perhaps after a redirection; or an operator.
@@ -3791,6 +3783,9 @@ class Kind(enum.Enum):
     CHECK = enum.auto()
     SCRIPT = enum.auto()  # an inline script that asserts
     OPAQUE = enum.auto()  # it holds a check whose status it need not pass on
+
+
+NO_CHECKS = {Kind.LOOK, Kind.WRITE}
 
 
 class Command(NamedTuple):
@@ -3845,7 +3840,7 @@ def kind_of_line(line: str) -> Kind:
     """For a line inside a command, of which only one status comes out."""
     commands = commands_in(line)
     kinds = {command.kind for command in commands}
-    if kinds <= {Kind.LOOK, Kind.WRITE}:
+    if kinds <= NO_CHECKS:
         return Kind.WRITE if Kind.WRITE in kinds else Kind.LOOK
     is_chain = all(command.joint in ("", "&&") and command.text[:1] != "!" for command in commands)
     return Kind.CHECK if is_chain and Kind.OPAQUE not in kinds else Kind.OPAQUE
@@ -3875,14 +3870,14 @@ def kind_of_check(words: list[str], document: str) -> Kind:
 
 
 def kind_of(written: list[str], words: list[str], document: str) -> Kind:
-    if words[0] == "eval" and kind_of_line(" ".join(words[1:])) not in (Kind.LOOK, Kind.WRITE):
+    if words[0] == "eval" and kind_of_line(" ".join(words[1:])) not in NO_CHECKS:
         return Kind.OPAQUE
     kind = kind_of_program(words)
     if kind is Kind.CHECK:
         return kind_of_check(words, document)
     substitutions = re.findall(SUBSTITUTION, " ".join(word for word in written if word[0] != "'"))
     inner = {kind_of_line(found.strip("$<>`")) for found in substitutions if found[:3] != "$(("}
-    if inner - {Kind.LOOK, Kind.WRITE}:
+    if inner - NO_CHECKS:
         return Kind.OPAQUE
     return Kind.WRITE if Kind.WRITE in inner else kind
 
@@ -3907,12 +3902,11 @@ def commands_in(line: str) -> list[Command]:
         documents[f"\0{found.start()}"] = found[3]
         return f"<\0{found.start()}{found[2]}"
 
+    line = re.sub(HERE_DOCUMENT, set_apart, line).replace("\\\n", " ")
     commands = []
     joint = ""
     tokens: list[re.Match[str]] = []
-    for token in re.finditer(
-        TOKEN, re.sub(HERE_DOCUMENT, set_apart, line).replace("\\\n", " ") + "\n"
-    ):
+    for token in re.finditer(TOKEN, line + "\n"):
         if token["word"]:
             tokens.append(token)
         elif token["joint"] and tokens:
@@ -3994,19 +3988,17 @@ def stated_counts(lines: list[str]) -> Iterator[tuple[Counts, str]]:
 def tallied(lines: list[str], patterns: dict[str, str]) -> list[tuple[Counts, str]]:
     found = []
     for line in lines:
-        if name := next(
-            (name for name, pattern in patterns.items() if re.match(pattern, line)), ""
-        ):
-            found.append((Counts([name]), line))
+        names = [name for name, pattern in patterns.items() if re.match(pattern, line)]
+        if names:
+            found.append((Counts(names[:1]), line))
     return found
 
 
 def go_counts(lines: list[str]) -> list[tuple[Counts, str]]:
     """Without -v, go names only the tests that fail, and then each package."""
     tests = tallied(lines, GO_TESTS)
-    packages = (
-        [] if any(line.startswith("=== RUN") for line in lines) else tallied(lines, GO_PACKAGES)
-    )
+    is_verbose = any(line.startswith("=== RUN") for line in lines)
+    packages = [] if is_verbose else tallied(lines, GO_PACKAGES)
     if "testing: warning: no tests to run" in lines:  # then a plain ok may follow
         packages = [(Counts(), "no tests to run")]
     return tests + [entry for entry in packages if not (tests and entry[0]["errors"])]
@@ -4092,9 +4084,8 @@ def reported_status(pipelines: list[range], at: int, ran: Ran) -> int | None:
     sizes = [len(pipeline) for pipeline in pipelines]
     if sizes[-1] == 1:
         return ran.status
-    is_this_one = len(ran.pipe_statuses) == sizes[-1] and (
-        ran.status == 0 or sizes.count(sizes[-1]) == 1
-    )
+    has_run = ran.status == 0 or sizes.count(sizes[-1]) == 1
+    is_this_one = has_run and len(ran.pipe_statuses) == sizes[-1]
     return ran.pipe_statuses[pipelines[-1].index(at)] if is_this_one else None
 
 
@@ -4194,9 +4185,7 @@ def is_test_run(command: Command, project: str) -> bool:
 
 
 def checks_and_tests(commands: list[Command], project: str) -> tuple[list[int], list[int]]:
-    checks = [
-        at for at, command in enumerate(commands) if command.kind not in (Kind.LOOK, Kind.WRITE)
-    ]
+    checks = [at for at, command in enumerate(commands) if command.kind not in NO_CHECKS]
     return checks, [at for at in checks if is_test_run(commands[at], project)]
 
 
@@ -4340,9 +4329,8 @@ def quoted_line(reading: list[str], output: str) -> str:
     may_be_part = len("".join(reading)) >= 8
     found = ""
     for piece in reading:
-        found = next(
-            (line for line in lines if piece == line or (may_be_part and piece in line)), ""
-        )
+        holding = (line for line in lines if piece == line or (may_be_part and piece in line))
+        found = next(holding, "")
         if not found:
             return ""
     return found
@@ -4418,10 +4406,8 @@ class Ledger:
             return []
         if not check.is_alone:
             return [change for change in changes if change.name in self.byproducts]
-        theirs = self.watcher.written.union(self.watcher.tracked)
-        theirs |= {
-            name for name, before, _ in changes if before and is_source(name)
-        } - self.byproducts
+        sources = {name for name, before, _ in changes if before and is_source(name)}
+        theirs = self.watcher.written.union(self.watcher.tracked, sources - self.byproducts)
         return [change for change in changes if change.after and change.name not in theirs]
 
     def record(self, line: str, ran: Ran, check: Check | None, changes: list[Change]) -> Run:
@@ -4603,9 +4589,6 @@ def evidence(run: Run, line: str) -> str:
 
 
 def judge_receipt(ledger: Ledger, offers: list[str]) -> Outcome:
-    if not offers:
-        advice = "Run the tests, and end with `Receipt: <a line of their output>`."
-        return rejection("files changed, and there is no receipt", advice)
     objections = []
     for run, line in rule_quote(ledger, offers):
         rules = (rule_check, rule_passed, rule_fresh, rule_red)
@@ -4615,9 +4598,12 @@ def judge_receipt(ledger: Ledger, offers: list[str]) -> Outcome:
         objections.append(objection)
     if objections:
         return objections[0]
-    return rejection(
-        "the quote is in no command output of this turn", "Run the tests and copy a line exactly."
-    )
+    advice = "End with `Receipt: <a line copied exactly from the tests' output>`."
+    if not any(run.check for run in ledger.runs):
+        advice = f"You have run no test. Call the bash tool now to run the tests. {advice}"
+    if offers:
+        return rejection("the quote is in no command output of this turn", advice)
+    return rejection("files changed, and there is no receipt", advice)
 
 
 def judge_pinned(ledger: Ledger, run: Run, ran: Ran) -> Outcome:
@@ -4629,9 +4615,8 @@ def judge_pinned(ledger: Ledger, run: Run, ran: Ran) -> Outcome:
         return rejection(
             f"the pinned check changed {some(stale, 4)} while it ran", "Look at that change."
         )
-    return Outcome(
-        Status.VERIFIED, run=run, receipt=evidence(run, run.output.split("\n")[-2:][0].strip())
-    )
+    last_line = run.output.split("\n")[-2:][0].strip()  # before the status line, if there is one
+    return Outcome(Status.VERIFIED, run=run, receipt=evidence(run, last_line))
 
 
 def verdict_of(ledger: Ledger, outcome: Outcome, changed: list[Change]) -> Verdict:
@@ -4889,9 +4874,8 @@ class Session:
 def session_files(places: Places) -> dict[str, Path]:
     """Each session's last file, newest first. A copy changes the times of files, but no name."""
     files: dict[str, Path] = {}
-    for path in sorted(
-        places.private_files("sessions/*.jsonl"), key=lambda path: (len(path.name), path.name)
-    ):
+    paths = places.private_files("sessions/*.jsonl")
+    for path in sorted(paths, key=lambda path: (len(path.name), path.name)):
         files[pick(str, next(json_lines(path), None), "id") or path.stem] = path
     return dict(sorted(files.items(), key=lambda entry: -entry[1].stat().st_mtime_ns))
 
@@ -4909,10 +4893,8 @@ def load_session(places: Places, session_id: str, emit: Emit) -> Session:
         )
     path = files[session.id]
     head = next(json_lines(path), None)
-    if (
-        not 1 <= pick(int, head, "format") <= SESSION_FORMAT
-        or not session.id.replace("-", "").isalnum()
-    ):
+    is_safe_name = session.id.replace("-", "").isalnum()  # it becomes part of file names
+    if not 1 <= pick(int, head, "format") <= SESSION_FORMAT or not is_safe_name:
         raise Failure(
             f"{path} is damaged or was written by a newer codehamr. Update, or move the file away."
         )
@@ -5088,9 +5070,10 @@ class Context:
             return False
         if counted < self.last_count or 0 < served < guess:
             return True
-        return (
-            counted < guess * 0.6 and counted < len(re.sub(r"(.)\1{3,}", "", str(texts(items)))) / 8
-        )
+        if counted >= guess * 0.6:
+            return False
+        varied = re.sub(r"(.)\1{3,}", "", str(texts(items)))  # a run of one character is cheap
+        return counted < len(varied) / 8
 
     def account(self, response: Response, items: list[Json], guess: int) -> None:
         counted = response.tokens("input")
@@ -5966,9 +5949,7 @@ ESCAPE_SECONDS = 0.1  # with nothing after it for so long, an escape is the key 
 KEY_CODE = r"(?s)\x1b{1,2}(\[[0-?]{0,32}[ -/]?[@-~]|O.)|\x1b[^\[O\x1b\x03]|[^\x00-\x1f\x7f]+|."
 UNFINISHED_KEY = r"\x1b(\[[0-?]{0,32}[ -/]?|O)?\Z"
 MODIFIED_ENTER = r"\x1b\[(13;\d+[u~]|27;\d+;13~)"
-FOLDED = (
-    0x100000  # a long paste stands in the draft as one private-use character, counted from here
-)
+FOLDED = 0x100000  # from here on, a private-use character stands for a long paste
 REACH_BACK = {
     Key.WORD_LEFT: r"\W*\w*",
     Key.KILL_WORD: r"\s*\S*",
@@ -6298,9 +6279,7 @@ class Transcript:
     def __init__(self, canvas: Canvas) -> None:
         self.canvas = canvas
         self.finished: list[Line] = []
-        self.last_kind: object = (
-            None  # of the last lines; a blank line parts one kind from the next
-        )
+        self.last_kind: object = None  # a blank line parts one kind of line from the next
         self.stream: Stream | None = None
         self.pending = ""
         self.fenced = False
@@ -6709,9 +6688,8 @@ class Terminal:
 
     def interrupt(self) -> None:
         is_working = self.meter.phase or self.desk.wish.question or not self.desk.is_quitting
-        if (
-            is_working and time.monotonic() > self.interrupted_at + 0.2
-        ):  # or it is acting on the last
+        is_acting_on_last = time.monotonic() < self.interrupted_at + 0.2
+        if is_working and not is_acting_on_last:
             self.interrupted_at = time.monotonic()
             self.meter.enter("stopping")
             self.signal_agent(signal.SIGINT)

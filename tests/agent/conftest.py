@@ -6,6 +6,7 @@ import pytest
 
 import codehamr
 from inprocess import LocalProject
+from turns import WITH_TESTS, Workshop
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGALRM)
 
@@ -22,3 +23,18 @@ def local(tmp_path_factory, server, monkeypatch):
         yield LocalProject(base, server)
     for number, handler in handlers.items():
         signal.signal(number, handler)
+
+
+@pytest.fixture
+def make(tmp_path, server, monkeypatch):
+    return lambda files=WITH_TESTS, git=False: Workshop(tmp_path, server, monkeypatch, files, git)
+
+
+@pytest.fixture
+def shop(make):
+    return make()
+
+
+@pytest.fixture(params=["git", "no git"])
+def either(make, request):
+    return make(git=request.param == "git")

@@ -4,25 +4,10 @@ import pytest
 
 from codehamr import NOTE
 from server import bash, edit, outputs, say, write
-from turns import CLAIM, DONE, FIX, GREEN, STATUS, TESTS, WITH_TESTS, WITHOUT_TESTS, WRONG_FIX, Workshop, quote
+from turns import CLAIM, DONE, FIX, GREEN, STATUS, TESTS, WITH_TESTS, WITHOUT_TESTS, WRONG_FIX, quote
 
 ONE_TEST = bash("./runtests tests/name.sh")
 SED_FIX = "sed 's/+/*/' shop.sh >../new && cat ../new >shop.sh"
-
-
-@pytest.fixture
-def make(tmp_path, server, monkeypatch):
-    return lambda files=WITH_TESTS, git=False: Workshop(tmp_path, server, monkeypatch, files, git)
-
-
-@pytest.fixture
-def shop(make):
-    return make()
-
-
-@pytest.fixture(params=["git", "no git"])
-def either(make, request):
-    return make(git=request.param == "git")
 
 
 # 1. The quote

@@ -14,6 +14,7 @@ MARKUP = {
     "harmony": '<|channel|>commentary to=functions.bash <|constrain|>json<|message|>{"command": "touch made"}',
     "harmony without the prefix": '<|channel|>commentary to=bash <|message|>{"command": "touch made"}',
     "mistral": '[TOOL_CALLS]bash[ARGS]{"command": "touch made"}',
+    "a made-up name": '{"name": "Run", "arguments": {"command": "touch made"}}',
     "mistral without its first token": 'bash[ARGS]{"command": "touch made"}',
     "mistral without its tokens": 'bash{"command": "touch made"}',
     "lm studio": '[TOOL_REQUEST]{"name": "bash", "arguments": {"command": "touch made"}}[END_TOOL_REQUEST]',

@@ -4,26 +4,11 @@ import pytest
 
 from codehamr import Mode, is_prose, is_test_file
 from server import bash, edit, flat, outputs, read, refusal, say, write
-from turns import CLAIM, DONE, FIX, GIVE_UP, GREEN, STATUS, TESTS, WITH_TESTS, WRONG_FIX, Workshop, quote
+from turns import CLAIM, DONE, FIX, GIVE_UP, GREEN, STATUS, TESTS, WITH_TESTS, WRONG_FIX, quote
 
 MISS = edit("shop.sh", "no such text", "other text")
 PROSE = edit("README.md", "A shop", "A fine shop")
 FAULT = refusal(401, "bad key")
-
-
-@pytest.fixture
-def make(tmp_path, server, monkeypatch):
-    return lambda files=WITH_TESTS, git=False: Workshop(tmp_path, server, monkeypatch, files, git)
-
-
-@pytest.fixture
-def shop(make):
-    return make()
-
-
-@pytest.fixture(params=["git", "no git"])
-def either(make, request):
-    return make(git=request.param == "git")
 
 
 # The status
