@@ -1642,6 +1642,7 @@ If you changed nothing or only docs, just answer. Follow notes marked [codehamr]
 
 NOTE = "[codehamr] "  # marks what the program, not the user, says to the model
 PINNED = "No receipt is needed here. When you finish, the program runs this check, which must pass:"
+NO_REPLY = "(no reply)"  # stands in for one, where user and assistant must take turns
 MOVED = "The project has moved."
 UNPINNED = "No check is pinned any more, so a change needs a receipt."
 SMALLER = (
@@ -2738,7 +2739,7 @@ ANNOUNCED = Slip(
 
 def slip_in(said: Said) -> Slip | None:
     """For a reply with no call."""
-    if not said.words.strip():
+    if said.words.strip() in ("", NO_REPLY):  # a small model copies that from the history
         if said.cut:
             return OVERTHOUGHT if said.thought else CUT_OFF
         return EMPTY
@@ -4652,7 +4653,6 @@ ITEM_TEXTS = {
     "reasoning": (),
 }
 INTERRUPTED = "[interrupted: this call may have run in part, or not at all]"
-NO_REPLY = "(no reply)"
 PROMPT_FOLLOWS = f"\n\n{NOTE}The user's prompt:\n"
 STEERED = f"{NOTE}The user adds: "
 BYTE_KINDS = bytes.maketrans(

@@ -169,3 +169,8 @@ def test_thinking_that_uses_up_the_cap_is_sent_back_twice_at_most(local, server,
 @pytest.mark.parametrize("thinking", THINKING.values(), ids=THINKING)
 def test_lost_thinking_is_no_part_of_the_answer(local, thinking):
     assert local.run(capped(thinking), ANSWER, flags="-p").out == "It adds them.\n"
+
+
+def test_a_copy_of_the_stand_in_for_a_reply_is_no_answer():
+    said = codehamr.Said([], codehamr.NO_REPLY, [], cut=False, thought=False, printed=False)
+    assert codehamr.slip_in(said) is codehamr.EMPTY
