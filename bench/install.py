@@ -12,7 +12,7 @@ from . import ROOT, Failure
 from .programs import Codehamr, Codex, Pi
 from .report import progress
 
-PI, CODEX, NODE = "1.11.0", "0.177.4", "22.22.3"
+PI, CODEX, NODE = "1.11.0", "0.177.4", "26.10.0"
 FORMS = ("script", "entry", "zipapp", "binary")
 FROM_SOURCE = FORMS[:2]
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "codehamr-bench")

@@ -39,14 +39,14 @@ jobs:
       - if: runner.os != 'Linux'
         uses: actions/setup-python@v6
         with:
-          python-version: "3.13"
+          python-version-file: .python-version
       # A binary needs the glibc that its Python was compiled against, and conda-forge compiles against 2.17.
       - if: runner.os == 'Linux'
         uses: mamba-org/setup-micromamba@v3
         with:
           micromamba-root-path: ${{ runner.temp }}/micromamba
           environment-name: build
-          create-args: --channel conda-forge python=3.13
+          create-args: --channel conda-forge python=3.14 libpython
           init-shell: none
       - if: runner.os == 'Linux'
         run: echo "$RUNNER_TEMP/micromamba/envs/build/bin" >>"$GITHUB_PATH"

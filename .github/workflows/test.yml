@@ -24,11 +24,11 @@ jobs:
       matrix:
         include:
           - { runner: ubuntu-24.04, python: "3.9" }
-          - { runner: ubuntu-24.04, python: "3.13" }
-          - { runner: macos-15, python: "3.13" }
+          - { runner: ubuntu-24.04, python: "3.15" }
+          - { runner: macos-15, python: "3.14" }
           # The other tests need a POSIX shell and a pseudo-terminal.
           - runner: windows-2025
-            python: "3.13"
+            python: "3.14"
             only: --noconftest tests/release
     runs-on: ${{ matrix.runner }}
     timeout-minutes: 30
