@@ -29,7 +29,7 @@ LINES = [
     "set -E; trap 'echo failed $LINENO' ERR\nf() { false; }\nf\ntrue",
     "f() { trap 'echo back' RETURN; echo in; }; f; echo out",
     "trap 'echo bye' EXIT; x=$(echo é; exit 2); echo $? $x; exit 7",
-    "sleep 30 & sleep 0.02; kill $!\nwait $! 2>/dev/null\necho $?",
+    "exec 2>/dev/null; sleep 30 & sleep 0.02; kill $!\nwait $!\necho $?",  # bash 3.2 may report it at any line
     "exec 3>&1 5>&1 9>/dev/null; echo a >&3; echo b >&5; (exit 4); echo $?",
     "exec >/dev/null 2>&1; echo a; exit 6",
     "exec sh -c 'echo replaced; exit 9'",
