@@ -7256,26 +7256,25 @@ def refuse_usage(problem: str) -> NoReturn:
 
 def argument_parser() -> argparse.ArgumentParser:
     purpose = 'A terminal coding agent that cannot say "done" without a receipt.'
-    layout = functools.partial(argparse.HelpFormatter, width=80)  # measuring it costs an import
-    parser = argparse.ArgumentParser(
-        "codehamr", None, purpose, formatter_class=layout, allow_abbrev=False
-    )
+    parser = argparse.ArgumentParser("codehamr", None, purpose, add_help=False, allow_abbrev=False)
     parser.error = refuse_usage  # type: ignore[method-assign,assignment]
-    add = parser.add_argument
+    group = parser.add_argument_group("arguments")  # the parser's own would load colours at once
+    add = group.add_argument
     add("prompt", nargs="*", metavar="PROMPT", help="the first prompt")
     add("-p", "--print", action="store_true", help="run one turn; piped input joins the prompt")
     add("--json", action="store_true", help="with -p: one JSON event a line, the verdict last")
     add("--check", default="", metavar="CMD", help='the command that defines "done"')
     add("--model", metavar="NAME", help="a profile or a model, for this run")
-    either = parser.add_mutually_exclusive_group().add_argument
+    either = group.add_mutually_exclusive_group().add_argument
     either("--resume", action="store_true", help="continue this project's most recent session")
     either("--session", metavar="ID", help="continue that session")
-    either = parser.add_mutually_exclusive_group().add_argument
+    either = group.add_mutually_exclusive_group().add_argument
     either("--yolo", action="store_true", help="approve everything")
     either("--readonly", action="store_true", help="allow only reading")
     add("--max-steps", type=int, default=300, metavar="N", help="stop a turn after N steps (300)")
     add("--update", action="store_true", help="replace this program with the latest release")
-    add("--version", action="version", version=f"codehamr {VERSION}")
+    add("--version", action="version", version=f"codehamr {VERSION}", help="show the version")
+    add("-h", "--help", action="help", help="show this help")
     return parser
 
 
