@@ -29,6 +29,7 @@ UNUSED_MODULES = [
     "yaml._yaml",
     "bz2",
     "lzma",
+    "_zstd",
     "decimal",
     "pickle",
     "csv",

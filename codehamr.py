@@ -5231,7 +5231,7 @@ class Tools:
         rows = numbered_diff(before or "", after)
         self.gate.write(file, data, rows, self.watching_write(file, before, data))
         self.ledger.writes_made += before is not None
-        written = bare_lines(after) - bare_lines(before or "")
+        written = [row[1:].lstrip().partition(" ")[2] for row in rows if row.startswith("+")]
         self.context.session.record({"type": "seen", "text": "\n".join(written)})
         added, removed = added_and_removed(rows)
         summary = f"{'Created' if before is None else 'Changed'} {shown}: {added} lines added, {removed} removed."
@@ -7223,7 +7223,7 @@ class Conversation:
 
 MAX_PROMPT_BYTES = 16 * MIB  # four times what the largest windows hold
 EXIT_STATUS = {Status.ERROR: 1, Status.UNVERIFIED: 3, Status.CANCELLED: 130}  # otherwise 0
-LATE_IMPORTS = word_set("""subprocess shutil tempfile difflib getopt getpass hashlib traceback urllib.request
+LATE_IMPORTS = word_set("""subprocess shutil tempfile difflib getopt getpass hashlib urllib.request
     encodings.idna encodings.utf_8_sig""")
 
 
