@@ -7302,6 +7302,14 @@ def parse_options() -> Options:
     )
 
 
+def end_with_launcher() -> None:
+    """The binary is a child of the launcher that unpacked it, which cannot pass SIGKILL on."""
+    launcher = os.getppid()
+    while os.getppid() == launcher:
+        time.sleep(0.05)
+    os._exit(137)
+
+
 def prepare_process() -> None:
     gc.set_threshold(100_000)  # a scan makes a tuple for each file, and none of them is garbage
     while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:
@@ -7310,7 +7318,9 @@ def prepare_process() -> None:
     for stream in (sys.stdin, sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="replace")
-    if FROZEN:  # children get the user's environment, not the bundle's
+    if FROZEN:
+        background(end_with_launcher)
+        # Children get the user's environment, not the bundle's.
         for name in [
             name for name in os.environ if name.startswith("_PYI_") or name == "LD_LIBRARY_PATH"
         ]:

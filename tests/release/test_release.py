@@ -2,8 +2,10 @@
 
 import hashlib
 import re
+import select
 import shutil
 import ssl
+import subprocess
 import sys
 import zipfile
 
@@ -119,6 +121,18 @@ def test_the_binary_needs_no_python_on_path(release, tmp_path):
     for name in ("bash", "sh"):
         (tmp_path / "bin" / name).symlink_to(shutil.which(name))
     assert smoke([release / BINARY], tmp_path, PATH=tmp_path / "bin") == f"codehamr {CURRENT}"
+
+
+@needs_binary
+@needs_posix
+def test_killing_the_binary_leaves_no_agent_behind(release, tmp_path):
+    """An agent that outlived its launcher would hold stderr open, for as long as its stdin stays open."""
+    options = {"cwd": tmp_path, "env": environment(tmp_path / "home", TMPDIR=tmp_path)}
+    command = [release / BINARY, "-p", "Hello."]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.PIPE, **options) as process:
+        assert b"waiting for piped input" in process.stderr.readline()
+        process.kill()
+        assert select.select([process.stderr], [], [], 30)[0] and process.stderr.read() == b""
 
 
 @needs_posix
