@@ -21,9 +21,9 @@ READING = words("""os.O_RDONLY os.SEEK_CUR os.R_OK os.W_OK os.X_OK os.access os.
     sys.maxsize sys.platform marshal.dumps marshal.loads yaml.MappingNode yaml.MarkedYAMLError yaml.SafeLoader
     yaml.YAMLError yaml.compose yaml.safe_dump yaml.safe_load yaml.scanner""")
 TERMINAL_MODULES = words("argparse curses getpass msvcrt termios")
-TERMINAL = words("""io.StringIO io.TextIOWrapper os.O_RDWR os._exit os.devnull os.get_terminal_size os.isatty
-    os.pipe os.read select.select signal.getsignal signal.signal sys.argv sys.executable sys.exit sys.stderr
-    sys.stdin sys.stdout""")
+TERMINAL = words("""io.StringIO io.TextIOWrapper os.O_RDWR os._exit os.devnull os.get_terminal_size os.getppid
+    os.isatty os.pipe os.read select.select signal.getsignal signal.signal sys.argv sys.executable sys.exit
+    sys.stderr sys.stdin sys.stdout""")
 # What is harmless only with these arguments: the start of the call, and the first part that may make it.
 CALLS = {
     "os.open(folder, os.O_RDONLY)": 2,
