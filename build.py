@@ -171,6 +171,14 @@ def zipapp(releases_url: str = "") -> None:
         call(PYTHON, "-m", "shiv", *options, "--site-packages", scratch, "--output-file", ZIPAPP)
 
 
+def idle_inspect_hook(folder: Path) -> Path:
+    """Displaces the hook that imports `inspect` and `zipfile` at every start. PyInstaller warns of it."""
+    (folder / "rthooks").mkdir()
+    (folder / "rthooks" / "idle.py").touch()
+    (folder / "rthooks.dat").write_text("{'inspect': ['idle.py']}")
+    return folder
+
+
 def binary(releases_url: str = "") -> None:
     """write dist/codehamr, a program for this platform that needs no Python"""
     prepare("binary")
@@ -182,6 +190,7 @@ def binary(releases_url: str = "") -> None:
     ]
     with tempfile.TemporaryDirectory() as scratch:
         Path(scratch, SOURCE.name).write_bytes(stamped(SOURCE, releases_url))
+        options.append(f"--additional-hooks-dir={idle_inspect_hook(Path(scratch))}")
         variables = {
             "PYINSTALLER_CONFIG_DIR": str(VENV / "pyinstaller"),  # its cache of stripped libraries
             "PYINSTALLER_ZLIB_COMPRESSION_LEVEL": "0",  # over twice the size, but a third off every start

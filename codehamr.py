@@ -568,7 +568,8 @@ class Places:
         """Admits only the program's two folders. .codehamr/ holds no links and ignores itself."""
         in_project = path.is_relative_to(self.own_folder)
         assert in_project or path.is_relative_to(self.user_folder)
-        if in_project and resolved(path) != path:
+        target = resolved(path)
+        if in_project and target != path:
             raise OSError(f"{path} is reached through a link")
         if in_project:
             self.own_folder.mkdir(mode=0o700, exist_ok=True)  # which fails if the project is gone
@@ -576,7 +577,7 @@ class Places:
         ignore_file = self.own_folder / ".gitignore"
         if in_project and not os.path.lexists(ignore_file):
             write_whole(ignore_file, b"*\n")
-        return resolved(path)
+        return target
 
     def save(self, path: Path, text: str) -> None:
         write_whole(self.prepare(path), text.encode(), 0o600)

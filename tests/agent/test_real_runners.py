@@ -92,3 +92,16 @@ def test_the_program_exits_by_the_verdict_and_writes_it_as_json(project):
         "still_red": [],
     }
     assert (result.code, {key: result.verdict[key] for key in expected}) == (0, expected)
+
+
+def test_an_edit_of_the_same_size_and_time_is_not_tested_from_old_bytecode(make):
+    _, suite, _, files = PROJECTS["unittest"]
+    shop = make(files | {"shop.py": PYTHON.replace("+", "*")})
+    backdate = bash("touch -t 202001010000 shop.py")
+    ended = shop.turn(backdate, bash(suite), edit("shop.py", "*", "+"), backdate, bash(suite), STATUS)
+    assert ended.status == "unverified" and "FAILED" in ended.results[4], ended
+
+
+def test_a_file_of_pytest_tests_that_python_only_loads_is_no_receipt(make):
+    shop = make(PROJECTS["pytest"][3])
+    shop.refuses("ran no test", edit("shop.py", "+", "-"), bash("python test_shop.py"), STATUS)

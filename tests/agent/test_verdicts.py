@@ -269,3 +269,11 @@ def test_giving_up_or_prose_that_was_cut_short_does_not_burden_the_next_turn(sho
     shop.ends("unverified", WRONG_FIX, GIVE_UP)
     shop.ends("error", PROSE, FAULT)
     shop.ends("unchanged", DONE)
+
+
+def test_a_repository_that_git_refuses_is_still_watched_and_the_user_is_told_once(make):
+    shop = make(git=True)
+    shop.put(".git/HEAD", "damaged")
+    ended = shop.accepts(bash("sed 's/+/*/' shop.sh >../new && cat ../new >shop.sh"), TESTS, CLAIM)
+    assert ended.changed == ["shop.sh"]
+    assert sum("safe.directory" in str(event) for event in shop.events) == 1
