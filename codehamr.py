@@ -749,6 +749,30 @@ def tls_context() -> ssl.SSLContext:
     return context
 
 
+@functools.cache
+def make_lookups_cancellable() -> None:
+    """While a name server is silent the C library ignores Ctrl+C, so another thread asks it."""
+    import socket
+
+    look_up = socket.getaddrinfo
+
+    def wait_for_lookup(*address: Any, **options: Any) -> Any:
+        outcomes: queue.SimpleQueue[Any] = queue.SimpleQueue()
+
+        def ask() -> None:
+            try:
+                outcomes.put(look_up(*address, **options))
+            except Exception as error:
+                outcomes.put(error)
+
+        background(ask)
+        if isinstance(outcome := outcomes.get(), Exception):
+            raise outcome
+        return outcome
+
+    socket.getaddrinfo = wait_for_lookup
+
+
 def open_url(
     url: str, body: bytes | None, key: str, timeout: float | None
 ) -> http.client.HTTPResponse:
@@ -762,6 +786,7 @@ def open_url(
         opener.add_handler(urllib.request.HTTPHandler())
         if not on_this_machine(url):
             opener.add_handler(urllib.request.ProxyHandler())
+            make_lookups_cancellable()
         if origin(url)[0] == "https" or not on_this_machine(url):  # it is slow to set up
             opener.add_handler(urllib.request.HTTPSHandler(context=tls_context()))
         headers = {"Content-Type": "application/json", "User-Agent": f"codehamr/{VERSION}"}

@@ -93,6 +93,30 @@ def test_other_hosts_are_reached_through_the_proxy(local, server):
     assert server.hits[-1].path == "http://model.invalid:8000/v1/responses"
 
 
+SILENT_RESOLVER = """import os, signal, socket, threading
+def getaddrinfo(*address):
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})  # as deaf as the C library
+    os.kill(os.getpid(), signal.SIGINT)
+    threading.Event().wait()
+socket.getaddrinfo = getaddrinfo
+"""
+FAILING_RESOLVER = """import socket
+def getaddrinfo(*address):
+    raise socket.gaierror(socket.EAI_NONAME, "no such name")
+socket.getaddrinfo = getaddrinfo
+"""
+
+
+@pytest.mark.parametrize(
+    ("resolver", "code", "said"), [(SILENT_RESOLVER, 130, "cancelled"), (FAILING_RESOLVER, 1, "no such name")]
+)
+def test_a_name_lookup_can_be_cancelled_and_its_failure_is_named(project, resolver, code, said):
+    project.env |= {"CODEHAMR_URL": "http://model.invalid:8000"}
+    command = [sys.executable, "-c", resolver + LAUNCH, "--json", "-p", "hi"]
+    ended = subprocess.run(command, cwd=project.dir, env=project.env, input=b"", capture_output=True, timeout=60)
+    assert ended.returncode == code and said.encode() in ended.stdout.splitlines()[-1]
+
+
 @pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl to make a certificate")
 @pytest.mark.parametrize(
     ("name", "trusted", "works"),
