@@ -38,6 +38,7 @@ UNUSED_MODULES = [
     "statistics",
 ]
 EAST_ASIAN_CODECS = [f"_codecs_{name}" for name in ("cn", "hk", "iso2022", "jp", "kr", "tw")]
+WINDOWS_MODULES = ["ctypes", *EAST_ASIAN_CODECS]
 
 
 def call(*command: str | Path, cwd: Path = ROOT, **variables: str) -> None:
@@ -186,7 +187,7 @@ def binary(releases_url: str = "") -> None:
     options = ["--onefile", "--noupx", "--log-level=WARN", *([] if WINDOWS else ["--strip"])]
     options += [
         f"--exclude-module={name}"
-        for name in UNUSED_MODULES + ([] if WINDOWS else EAST_ASIAN_CODECS)
+        for name in UNUSED_MODULES + ([] if WINDOWS else WINDOWS_MODULES)
     ]
     with tempfile.TemporaryDirectory() as scratch:
         Path(scratch, SOURCE.name).write_bytes(stamped(SOURCE, releases_url))
