@@ -186,8 +186,7 @@ def binary(releases_url: str = "") -> None:
     # On Windows stripping breaks libraries, and the console may use an East Asian code page.
     options = ["--onefile", "--noupx", "--log-level=WARN", *([] if WINDOWS else ["--strip"])]
     options += [
-        f"--exclude-module={name}"
-        for name in UNUSED_MODULES + ([] if WINDOWS else WINDOWS_MODULES)
+        f"--exclude-module={name}" for name in UNUSED_MODULES + ([] if WINDOWS else WINDOWS_MODULES)
     ]
     with tempfile.TemporaryDirectory() as scratch:
         Path(scratch, SOURCE.name).write_bytes(stamped(SOURCE, releases_url))
